@@ -1,0 +1,1 @@
+"""Speed and memory beside ONNX Runtime, OpenVINO and PyTorch. Run `python -m benchmarks --help`."""

@@ -1,0 +1,37 @@
+"""A fast CPU runtime for LSTM, GRU and SRU networks, a frame or a batch at a time."""
+
+from rnnstream.config import show_config
+from rnnstream.importers.pytorch import from_torch
+from rnnstream.layers.activation import Activation
+from rnnstream.layers.base import Layer
+from rnnstream.layers.combinators import Bidirectional, Last, Residual, Reverse, Sequential
+from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm
+from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
+from rnnstream.model import Gradients, Model, Result
+from rnnstream.state import State
+from rnnstream.stream import Stream
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "SRU",
+    "Activation",
+    "Bidirectional",
+    "Conv1d",
+    "Dense",
+    "Embedding",
+    "Gradients",
+    "Last",
+    "Layer",
+    "LayerNorm",
+    "Model",
+    "Residual",
+    "Result",
+    "Reverse",
+    "Sequential",
+    "State",
+    "Stream",
+    "from_torch",
+    "show_config",
+]

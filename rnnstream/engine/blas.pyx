@@ -1,0 +1,96 @@
+"""Row-major products through SciPy's BLAS, in pieces too small for it to start its own threads.
+
+Its threads spin after each call and can hang a fork, and no setting for them is private to a caller.
+"""
+import numpy as np
+
+from cpython.pycapsule cimport PyCapsule_New
+from cython cimport floating
+from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
+
+from rnnstream.engine.gemm cimport Factor, Gemm
+from rnnstream.engine.workers cimport Scratch, run_tasks
+from rnnstream.kernels.table cimport from_byte, from_row, rows_at
+
+cdef enum:
+    # OpenBLAS goes parallel at 524,288 multiply-adds in gemm and 460,800 in gemv.
+    LARGEST_CALL = 458752
+    # Below this many rows, gemm's fixed cost exceeds a gemv for each.
+    FEWEST_GEMM_ROWS = 4
+    BAND = 64  # rows of the result in one call, and in one task
+
+
+cdef inline char* element(Factor f, Py_ssize_t row, Py_ssize_t column, Py_ssize_t itemsize) noexcept nogil:
+    if f.transposed:
+        row, column = column, row
+    return f.lines.data + row * f.lines.stride + column * itemsize
+
+
+cdef void call_blas(const Gemm* g, floating* c, char* a, char* b, int m, int n, int k, bint add) noexcept nogil:
+    """BLAS is column-major, so it is asked for the transpose: c.T = b.T @ a.T."""
+    cdef floating one = 1, beta = add
+    cdef int unit = 1, size = sizeof(floating)
+    # A single line may have any stride, but BLAS checks it all the same.
+    cdef int lda = max(g.a.lines.stride // size, m if g.a.transposed else k)
+    cdef int ldb = max(g.b.lines.stride // size, k if g.b.transposed else n)
+    cdef int ldc = max(g.c.stride // size, n)
+    cdef char a_op = c"T" if g.a.transposed else c"N", b_op = c"T" if g.b.transposed else c"N"
+    cdef int* height = &k if g.b.transposed else &n
+    cdef int* length = &n if g.b.transposed else &k
+    cdef int* step = &lda if g.a.transposed else &unit
+    if floating is float:
+        if m == 1:
+            sgemv(&b_op, height, length, &one, <float*>b, &ldb, <float*>a, step, &beta, c, &unit)
+        else:
+            sgemm(&b_op, &a_op, &n, &m, &k, &one, <float*>b, &ldb, <float*>a, &lda, &beta, c, &ldc)
+    elif m == 1:
+        dgemv(&b_op, height, length, &one, <double*>b, &ldb, <double*>a, step, &beta, c, &unit)
+    else:
+        dgemm(&b_op, &a_op, &n, &m, &k, &one, <double*>b, &ldb, <double*>a, &lda, &beta, c, &ldc)
+
+
+cdef void gemm(const Gemm* g) noexcept nogil:
+    """All three sizes are at least 1."""
+    cdef bint overlapping = not g.a.transposed and g.a.lines.stride < g.k * g.itemsize
+    cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>BAND)
+    cdef Py_ssize_t columns = min(g.n, <Py_ssize_t>(BAND if rows > 1 else 4096))
+    cdef Py_ssize_t depth = min(g.k, LARGEST_CALL // (rows * columns))
+    cdef char* a
+    cdef char* b
+    cdef char* c
+    cdef int m_part, n_part, k_part
+    columns = min(g.n, LARGEST_CALL // (rows * depth) // 16 * 16) if columns < g.n else columns
+    for k from 0 <= k < g.k by depth:
+        for j from 0 <= j < g.n by columns:
+            for i from 0 <= i < g.m by rows:
+                a, b = element(g.a, i, k, g.itemsize), element(g.b, k, j, g.itemsize)
+                c = g.c.data + i * g.c.stride + j * g.itemsize
+                m_part, n_part, k_part = min(rows, g.m - i), min(columns, g.n - j), min(depth, g.k - k)
+                if g.itemsize == 4:
+                    call_blas(g, <float*>c, a, b, m_part, n_part, k_part, g.accumulate or k > 0)
+                else:
+                    call_blas(g, <double*>c, a, b, m_part, n_part, k_part, g.accumulate or k > 0)
+
+
+gemm_function = PyCapsule_New(<void*>gemm, NULL, NULL)
+
+
+cdef void gemm_band(void* job, Py_ssize_t band, Scratch* scratch) noexcept nogil:
+    cdef Gemm g = (<Gemm*>job)[0]
+    g.a.lines, g.c = from_byte(g.a.lines, band * BAND * g.itemsize), from_row(g.c, band * BAND)
+    g.m = min(g.m - band * BAND, <Py_ssize_t>BAND)
+    gemm(&g)
+
+
+def outer_sum(const floating[:, :] a, const floating[:, :] b, Py_ssize_t threads=1):
+    """Return a.T @ b, the shape of every weight gradient. The rows of both must be contiguous."""
+    cdef Gemm g
+    g.itemsize, g.m, g.n, g.k = sizeof(floating), a.shape[1], b.shape[1], a.shape[0]
+    result = np.zeros((g.m, g.n), f"f{g.itemsize}")
+    cdef floating[:, ::1] c = result
+    if g.m and g.n and g.k:
+        g.a = Factor(rows_at(<char*>&a[0, 0], a.strides[0]), True)
+        g.b = Factor(rows_at(<char*>&b[0, 0], b.strides[0]), False)
+        g.c, g.accumulate = rows_at(<char*>&c[0, 0], c.strides[0]), True
+        run_tasks(gemm_band, &g, (g.m + BAND - 1) // BAND, threads, <double>g.m * g.n * g.k, 0)
+    return result

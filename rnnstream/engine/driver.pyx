@@ -1,0 +1,219 @@
+"""The sequence driver: one pass over time, in either direction, for a block of rows.
+
+It cuts time into chunks within which the same rows are live, and hands the steps only those rows.
+So no step knows of lengths, masks or layouts, padding is never read, and it costs nothing.
+"""
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport PyObject
+
+from rnnstream.engine.sequence cimport Element, convert_frame, is_live
+from rnnstream.engine.steps cimport Step, clear_rows, run_steps
+from rnnstream.kernels.table cimport Rows, from_byte, from_row, kernels_for, rows_at
+
+cnp.import_array()
+
+cdef enum:
+    # A chunk is long enough to spread the cost of reading the weights, and short enough to stay in cache.
+    MOST_FRAMES = 96
+    CACHE_SHARE = 512 * 1024
+
+
+cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
+    return (size + 63) & ~63
+
+
+cdef inline char* frame_at(const Sequence* s, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
+    return s.data + t * s.time_stride + row * s.row_stride
+
+
+cdef inline bint same_rows_live(
+    const Call* call, Py_ssize_t t, Py_ssize_t other, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(first, first + count):
+        if is_live(call, t, row) != is_live(call, other, row):
+            return False
+    return True
+
+
+@cython.final
+cdef class Pass:
+    """Steps that run together over each chunk.
+
+    Each value is (role, size, place, sequence, constant array). `state_parts` holds the
+    (offset, size) of each stretch of a row's state that the steps use. A collapsed pass runs once
+    for each row, on what earlier passes kept of their last frames.
+    """
+
+    def __init__(
+        self, tuple steps not None, list values not None, list state_parts not None,
+        Py_ssize_t state_size, Py_ssize_t itemsize, bint reverse=False, bint collapsed=False,
+    ):
+        cdef Py_ssize_t index, spare_size = 0
+        cdef Value* value
+        cdef Step step
+        self.kernels, self.itemsize, self.steps = kernels_for(itemsize), itemsize, steps
+        self.state_size = whole_lines(state_size * itemsize)
+        self.reverse, self.collapsed = reverse, collapsed
+        self.constants = tuple([description[4] for description in values])
+        self.values = <Value*>PyMem_Calloc(len(values) + 1, sizeof(Value))
+        self.state_parts = <Part*>PyMem_Calloc(len(state_parts) + 1, sizeof(Part))
+        if not (self.values and self.state_parts):
+            raise MemoryError()
+        self.n_values, self.n_parts = len(values), len(state_parts)
+        for index in range(self.n_parts):
+            self.state_parts[index].offset, self.state_parts[index].size = state_parts[index]
+        for index in range(self.n_values):
+            value = &self.values[index]
+            value.role, value.size, value.place, value.sequence, constant = values[index]
+            if value.role == CONSTANT:
+                value.constant = cnp.PyArray_BYTES(constant)
+            else:
+                self.values_size = max(self.values_size, value.place + whole_lines(value.size * itemsize))
+        for step in steps:
+            self.cost += step.cost
+            spare_size = max(spare_size, whole_lines(step.spare_size))
+            self.rounded_size = max(self.rounded_size, whole_lines(step.rounded_size))
+        self.frame_size = self.values_size + spare_size
+        self.capacity = max(1, min(<Py_ssize_t>MOST_FRAMES, CACHE_SHARE // (self.frame_size + 1)))
+        if self.cost > 16 * self.frame_size:
+            # Rereading the weights costs more here than chunks that overflow the cache.
+            self.capacity = max(self.capacity, min(<Py_ssize_t>MOST_FRAMES, 16 * CACHE_SHARE // self.frame_size))
+        self.fixed_size = whole_lines(self.n_values * sizeof(Rows) + MOST_FRAMES * sizeof(Py_ssize_t))
+
+    def __dealloc__(self):
+        PyMem_Free(self.values)
+        PyMem_Free(self.state_parts)
+
+    cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept nogil:
+        rows = min(rows, self.capacity)
+        cdef Py_ssize_t frames = min(min(steps, self.capacity) * rows, self.capacity) + self.collapsed * rows
+        return self.fixed_size + self.rounded_size + rows * self.state_size + frames * self.frame_size
+
+    cdef void run(self, Call* call, Py_ssize_t first, Py_ssize_t count, Scratch* scratch) noexcept nogil:
+        """Run `count` rows, at most `capacity`, from row `first` on."""
+        cdef bint ragged = not self.collapsed and (call.lengths or call.mask)
+        cdef Py_ssize_t row, t, longest, left = 1 if self.collapsed else call.steps
+        cdef Py_ssize_t* live = <Py_ssize_t*>scratch.data
+        cdef Span span = Span(left - 1 if self.reverse else 0, -1 if self.reverse else 1, live, True)
+        cdef Chunk chunk
+        chunk.values, chunk.failed = <Rows*>(live + MOST_FRAMES), False
+        chunk.work.rounded = scratch.data + self.fixed_size
+        while left:
+            chunk.rows = 0
+            for row in range(first, first + count):
+                live[chunk.rows] = row
+                chunk.rows += not ragged or is_live(call, span.time, row)
+            longest = left if left * chunk.rows <= self.capacity else self.capacity // chunk.rows
+            chunk.steps = 1 if ragged else longest
+            while chunk.steps < longest and same_rows_live(
+                call, span.time, span.time + chunk.steps * span.direction, first, count
+            ):
+                chunk.steps += 1
+            if chunk.rows:
+                span.adjacent = live[chunk.rows - 1] - live[0] == chunk.rows - 1
+                chunk.work.backwards = scratch.backwards
+                self.run_chunk(call, span, &chunk, chunk.work.rounded + self.rounded_size)
+                scratch.backwards ^= chunk.steps & 1
+            if chunk.rows < count:
+                for row in range(first, first + count):
+                    if not is_live(call, span.time, row):
+                        for t in range(chunk.steps):
+                            self.clear_outputs(call, span.time + t * span.direction, row)
+            span.time += chunk.steps * span.direction
+            left -= chunk.steps
+        if chunk.failed:
+            call.failed = True
+
+    cdef void run_chunk(self, Call* call, Span span, Chunk* chunk, char* memory) noexcept nogil:
+        cdef Py_ssize_t index, size, stride, frames = chunk.steps * chunk.rows
+        cdef bint state_in_place = chunk.rows == 1 or (span.adjacent and not call.slots)
+        cdef bint all_in_place = True
+        cdef const Value* value
+        cdef const Sequence* sequence
+        if state_in_place:
+            chunk.state = from_row(call.state, call.slots[span.rows[0]] if call.slots else span.rows[0])
+        else:
+            chunk.state = rows_at(memory, self.state_size)
+            memory += chunk.rows * self.state_size
+            self.exchange_state(call, span, chunk, True)
+        for index in range(self.n_values):
+            value = &self.values[index]
+            size = value.size * self.itemsize
+            if value.role == CONSTANT:
+                chunk.values[index] = rows_at(value.constant, 0)
+                continue
+            chunk.values[index] = rows_at(memory + value.place * frames, size)
+            if value.role == LOCAL:
+                continue
+            # The steps work in the caller's memory where its frames are evenly spaced, in order.
+            sequence = &call.sequences[value.sequence]
+            stride = sequence.time_stride * span.direction
+            if chunk.rows > 1:
+                stride = sequence.row_stride if chunk.steps == 1 or stride == chunk.rows * sequence.row_stride else 0
+            elif chunk.steps == 1:
+                stride = size
+            if span.adjacent and stride >= size and sequence.item_stride == sequence.element == self.itemsize:
+                chunk.values[index] = rows_at(frame_at(sequence, span.time, span.rows[0]), stride)
+            elif value.role == READ:
+                self.exchange(value, sequence, span, chunk, chunk.values[index].data)
+            else:
+                all_in_place = False
+        chunk.work.spare = memory + self.values_size * frames
+        run_steps(<PyObject*>self.steps, chunk)
+        if not all_in_place:
+            for index in range(self.n_values):
+                value = &self.values[index]
+                if value.role >= WRITE and chunk.values[index].data == memory + value.place * frames:
+                    self.exchange(value, &call.sequences[value.sequence], span, chunk, chunk.values[index].data)
+        if not state_in_place:
+            self.exchange_state(call, span, chunk, False)
+
+    cdef void exchange(
+        self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
+    ) noexcept nogil:
+        """Copy a value's frames from its sequence into `memory`, or back."""
+        cdef Py_ssize_t row, t, item = sequence.item_stride, itemsize = self.itemsize
+        cdef Rows theirs, ours
+        for row in range(chunk.rows):
+            theirs = rows_at(frame_at(sequence, span.time, span.rows[row]), sequence.time_stride * span.direction)
+            ours = rows_at(memory + row * value.size * itemsize, chunk.rows * value.size * itemsize)
+            if item == sequence.element == itemsize:
+                if value.role == READ:
+                    self.kernels.copy(theirs, ours, chunk.steps, value.size)
+                else:
+                    self.kernels.copy(ours, theirs, chunk.steps, value.size)
+                continue
+            for t in range(chunk.steps):
+                if value.role == READ:
+                    convert_frame(theirs.data, item, sequence.element, ours.data, itemsize, value.size, itemsize)
+                else:
+                    convert_frame(ours.data, itemsize, <Element>itemsize, theirs.data, item, value.size, itemsize)
+                theirs, ours = from_row(theirs, 1), from_row(ours, 1)
+
+    cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil:
+        cdef Py_ssize_t row, part, offset, line
+        cdef Rows theirs, ours
+        for row in range(chunk.rows):
+            line = call.slots[span.rows[row]] if call.slots else span.rows[row]
+            for part in range(self.n_parts):
+                offset = self.state_parts[part].offset * self.itemsize
+                theirs, ours = from_byte(from_row(call.state, line), offset), from_byte(from_row(chunk.state, row), offset)
+                self.kernels.copy(theirs if inward else ours, ours if inward else theirs, 1, self.state_parts[part].size)
+
+    cdef void clear_outputs(self, const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
+        cdef Py_ssize_t index
+        cdef const Value* value
+        cdef const Sequence* sequence
+        cdef Rows items
+        for index in range(self.n_values):
+            value = &self.values[index]
+            if value.role == WRITE:
+                sequence = &call.sequences[value.sequence]
+                items = rows_at(frame_at(sequence, t, row), sequence.item_stride)
+                if items.stride == self.itemsize:
+                    clear_rows(items, 1, value.size * self.itemsize)
+                else:
+                    clear_rows(items, value.size, self.itemsize)

@@ -1,0 +1,25 @@
+from rnnstream.engine.gemm cimport Factor, GemmFunction
+from rnnstream.kernels.table cimport Kernels, Packed, Rows
+
+
+cdef struct Workspace:
+    char* spare  # private to the running step
+    char* rounded  # for an int16 product's left factor
+    bint backwards  # which way to walk the weights
+
+
+cdef class Matrix:
+    cdef readonly Py_ssize_t depth, width, itemsize, rounded_size
+    cdef const Kernels* kernels
+    cdef Packed packed
+    cdef Factor plain
+    cdef GemmFunction gemm  # NULL if packed
+    cdef Rows bias
+    cdef tuple owned
+
+    cdef void multiply(self, Rows a, Py_ssize_t count, Rows out, const Workspace* work) noexcept nogil
+    cdef void add_product(self, Rows a, Py_ssize_t count, Rows start, Rows out, const Workspace* work) noexcept nogil
+
+
+cdef GemmFunction blas_gemm() except NULL
+cdef Py_ssize_t strip_stride(const Kernels* kernels, Py_ssize_t depth) noexcept nogil

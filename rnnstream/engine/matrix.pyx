@@ -1,0 +1,98 @@
+"""A weight matrix behind one product interface, with two implementations: packed tiles and BLAS."""
+import numpy as np
+
+from rnnstream.kernels.table import BLAS_ONLY
+
+cimport cython
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer
+
+from rnnstream.engine.gemm cimport Gemm
+from rnnstream.kernels.table cimport kernels_for, no_rows, rows_at
+
+cnp.import_array()
+
+cdef enum:
+    ROUNDED_ROWS = 96  # the kernels' BLOCK
+
+cdef GemmFunction loaded_gemm = NULL
+
+
+cdef GemmFunction blas_gemm() except NULL:
+    global loaded_gemm
+    if not loaded_gemm:
+        from rnnstream.engine.blas import gemm_function
+        loaded_gemm = <GemmFunction>PyCapsule_GetPointer(gemm_function, NULL)
+    return loaded_gemm
+
+
+cdef Py_ssize_t strip_stride(const Kernels* kernels, Py_ssize_t depth) noexcept nogil:
+    """An odd number of cache lines, so that the strips of a tile fall into different cache sets."""
+    return ((depth * kernels.lanes * kernels.itemsize + 63) // 64 | 1) * 64
+
+
+cdef bint worth_rounding(Py_ssize_t depth, Py_ssize_t width) noexcept:
+    """Whether int16 repays the rounding of each input row."""
+    return depth >= 32 and width >= 96 and depth * width >= 8192
+
+
+def round_to_int16(w):
+    """Return the rows of `w` as int16 pairs in float32's clothing, and each column's scale.
+
+    A column is scaled as the kernels scale a row: no element passes 32767, nor the norm 2^15.5.
+    """
+    w = np.pad(w.astype(np.float64), ((0, len(w) % 2), (0, 0)))
+    scales = np.maximum(np.abs(w).max(0) / 32767, np.linalg.norm(w, axis=0) / (46300 - 0.5 * len(w) ** 0.5))
+    scales = np.maximum(scales, 1e-37).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        rounded = np.rint(np.clip(w / scales, -32767, 32767)).astype(np.int16)
+    return np.stack([rounded[0::2], rounded[1::2]], -1).view(np.float32)[..., 0], scales
+
+
+@cython.final
+cdef class Matrix:
+    """`w` is [depth, width], aligned, float32 or float64; `bias` is contiguous and of the same type.
+
+    `form` is "packed", "int16" or "plain". A plain matrix goes through BLAS and reads `w` in place
+    where it can, so it sees later changes. The bias is always read in place.
+    """
+
+    def __init__(self, cnp.ndarray w not None, cnp.ndarray bias, str form):
+        cdef cnp.ndarray scales = None, memory
+        self.depth, self.width, self.itemsize = w.shape[0], w.shape[1], cnp.PyArray_ITEMSIZE(w)
+        self.kernels = kernels_for(self.itemsize)
+        self.bias = no_rows() if bias is None else rows_at(cnp.PyArray_BYTES(bias), 0)
+        if form == "plain" or BLAS_ONLY or self.itemsize == 8:
+            self.gemm = blas_gemm()
+            self.plain.transposed = w.strides[0] == self.itemsize and w.strides[1] >= self.depth * self.itemsize
+            if not (self.plain.transposed or w.strides[1] == self.itemsize <= w.strides[0] // self.width):
+                w = w.copy()
+            self.plain.lines = rows_at(cnp.PyArray_BYTES(w), w.strides[self.plain.transposed])
+            self.owned = (w, bias)
+            return
+        if form == "int16" and worth_rounding(self.depth, self.width):
+            w, scales = round_to_int16(w)
+            self.packed.scales = cnp.PyArray_BYTES(scales)
+            self.rounded_size = ROUNDED_ROWS * 2 * (self.depth + self.kernels.lanes)
+        self.packed.depth, self.packed.width = w.shape[0], self.width
+        self.packed.stride = strip_stride(self.kernels, w.shape[0])
+        memory = np.empty((self.width + self.kernels.lanes - 1) // self.kernels.lanes * self.packed.stride + 64, "u1")
+        self.packed.data = <char*>((<size_t>cnp.PyArray_BYTES(memory) + 63) // 64 * 64)
+        self.kernels.pack(&self.packed, rows_at(cnp.PyArray_BYTES(w), w.strides[0]), w.strides[1])
+        self.packed.depth = self.depth
+        self.owned = (memory, bias, scales)
+
+    cdef void multiply(self, Rows a, Py_ssize_t count, Rows out, const Workspace* work) noexcept nogil:
+        """out = a @ w + bias."""
+        self.add_product(a, count, self.bias, out, work)
+
+    cdef void add_product(self, Rows a, Py_ssize_t count, Rows start, Rows out, const Workspace* work) noexcept nogil:
+        """out = a @ w + start, where `start` may be absent, or `out` itself."""
+        cdef Gemm job
+        if not self.gemm:
+            self.kernels.product(&self.packed, a, count, start, out, work.backwards, work.rounded)
+            return
+        if start.data and start.data != out.data:
+            self.kernels.copy(start, out, count, self.width)
+        job = Gemm(self.itemsize, count, self.width, self.depth, Factor(a, False), self.plain, out, start.data != NULL)
+        self.gemm(&job)

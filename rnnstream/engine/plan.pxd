@@ -1,0 +1,18 @@
+from rnnstream.engine.sequence cimport Call
+from rnnstream.engine.workers cimport Scratch
+
+
+cdef enum:
+    MOST_SEQUENCES = 512
+
+
+cdef class Plan:
+    cdef tuple stages
+    cdef list temporaries
+    cdef readonly Py_ssize_t itemsize, state_size
+    cdef readonly str index_error
+
+    cdef int execute(self, Call* call, Py_ssize_t threads) except -1
+    cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1
+    cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept
+    cdef void run_alone(self, Call* call, Scratch* scratch) noexcept nogil

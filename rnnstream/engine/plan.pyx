@@ -1,0 +1,170 @@
+"""A whole model as one native call: its passes in order, split into tasks by direction and rows."""
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memcpy
+
+from rnnstream.engine.driver cimport READ, WRITE, Pass
+from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type
+from rnnstream.engine.steps cimport Step, item_of, length_of
+from rnnstream.engine.workers cimport run_tasks, useful_threads
+from rnnstream.kernels.table cimport Rows, from_row, rows_at
+
+cnp.import_array()
+
+MOST_PORTS = MOST_SEQUENCES
+
+
+cdef struct Stage:
+    PyObject* passes
+    Call* call
+    Py_ssize_t blocks  # of rows, for each pass
+
+
+cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogil:
+    cdef Stage* stage = <Stage*>job
+    cdef Py_ssize_t rows = stage.call.rows, block = 0, first = 0, end = rows
+    if stage.blocks > 1:
+        index, block = index // stage.blocks, index % stage.blocks
+        first, end = rows * block // stage.blocks, rows * (block + 1) // stage.blocks
+    (<Pass>item_of(stage.passes, index)).run(stage.call, first, end - first, scratch)
+
+
+cdef Sequence describe(const source_type[:, :, :] frames) noexcept:
+    cdef Element element = INT64 if source_type is int64_t else <Element>sizeof(source_type)
+    # With one step or one feature NumPy's stride means nothing. A single step serves for every time.
+    return Sequence(
+        <char*>&frames[0, 0, 0], frames.strides[0] if frames.shape[0] > 1 else 0, frames.strides[1],
+        frames.strides[2] if frames.shape[2] > 1 else sizeof(source_type), element,
+    )
+
+
+cdef int bind(Sequence* sequence, cnp.ndarray frames) except -1:
+    if cnp.PyArray_TYPE(frames) == cnp.NPY_FLOAT32:
+        sequence[0] = describe[float](frames)
+    elif cnp.PyArray_TYPE(frames) == cnp.NPY_FLOAT64:
+        sequence[0] = describe[double](frames)
+    else:
+        sequence[0] = describe[int64_t](frames)
+    return 0
+
+
+cdef void copy_state(const Call* call, Rows saved, bint restore) noexcept nogil:
+    cdef Py_ssize_t row
+    cdef char* line
+    for row in range(call.rows):
+        line = from_row(call.state, call.slots[row] if call.slots else row).data
+        memcpy(line if restore else saved.data, saved.data if restore else line, saved.stride)
+        saved = from_row(saved, 1)
+
+
+@cython.final
+cdef class Plan:
+    """`stages` is a tuple of tuples of passes; those of one stage are independent.
+
+    `temporaries` has the (size, collapsed) of each sequence that passes hand each other.
+    `index_error` is the message for an index out of range, if the plan looks any up.
+    """
+
+    def __init__(
+        self, tuple stages not None, list temporaries not None, Py_ssize_t state_size, Py_ssize_t itemsize,
+        str index_error=None,
+    ):
+        self.stages, self.temporaries, self.state_size = stages, temporaries, state_size
+        self.itemsize, self.index_error = itemsize, index_error
+
+    def run(
+        self, list sequences not None, cnp.ndarray state not None, Py_ssize_t steps,
+        const Py_ssize_t[::1] lengths=None, const uint8_t[:, ::1] mask=None, Py_ssize_t threads=1,
+    ):
+        """Run on (time, row, feature) arrays, inputs then outputs, and update the (row, state) array in place.
+
+        A collapsed output has one step and starts as zeros.
+        """
+        cdef Sequence bound[MOST_SEQUENCES]
+        cdef Call call = new_call(steps, state.shape[0], bound, rows_at(cnp.PyArray_BYTES(state), state.strides[0]))
+        cdef Py_ssize_t index
+        if self.temporaries:
+            dtype = state.dtype
+            sequences = sequences + [
+                np.zeros((1, call.rows, size), dtype) if collapsed else np.empty((steps, call.rows, size), dtype)
+                for size, collapsed in self.temporaries
+            ]
+        for index in range(len(sequences)):
+            bind(&bound[index], sequences[index])
+        if lengths is not None:
+            call.lengths = &lengths[0]
+        if mask is not None:
+            call.mask = &mask[0, 0]
+        self.execute(&call, threads)
+
+    cdef int execute(self, Call* call, Py_ssize_t threads) except -1:
+        """If this raises, the state is as it was."""
+        if not call.rows:
+            return 0
+        if self.index_error is None:
+            return self.run_stages(call, threads)
+        cdef char small[16384]
+        cdef Rows saved = rows_at(small, self.state_size * self.itemsize)
+        if call.rows * saved.stride > <Py_ssize_t>sizeof(small):
+            saved.data = <char*>PyMem_Malloc(call.rows * saved.stride)
+            if not saved.data:
+                raise MemoryError()
+        try:
+            copy_state(call, saved, False)
+            self.run_stages(call, threads)
+            if call.failed:
+                copy_state(call, saved, True)
+                raise IndexError(self.index_error)
+        finally:
+            if saved.data != small:
+                PyMem_Free(saved.data)
+        return 0
+
+    cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1:
+        cdef Stage stage
+        cdef Py_ssize_t index, i, passes, capacity, cost, scratch_size, team
+        cdef double work
+        cdef PyObject* one
+        stage.call = call
+        for index in range(len(self.stages)):
+            stage.passes = item_of(<PyObject*>self.stages, index)
+            passes, capacity, cost, scratch_size = length_of(stage.passes), call.rows, 0, 0
+            for i in range(passes):
+                one = item_of(stage.passes, i)
+                capacity, cost = min(capacity, (<Pass>one).capacity), cost + (<Pass>one).cost
+                scratch_size = max(scratch_size, (<Pass>one).scratch_size(call.steps, call.rows))
+            work = <double>cost * call.steps * call.rows
+            stage.blocks = 1
+            if call.rows > 1:
+                team = useful_threads(threads, work)
+                stage.blocks = (call.rows + capacity - 1) // capacity
+                while stage.blocks * passes % team and stage.blocks < call.rows:
+                    stage.blocks += 1
+            run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size)
+        return 0
+
+    cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept:
+        return (<Pass>self.stages[0][0]).scratch_size(steps, rows)
+
+    cdef void run_alone(self, Call* call, Scratch* scratch) noexcept nogil:
+        """Run a plan of one pass on this thread, with no Python and no allocation."""
+        cdef PyObject* only = item_of(item_of(<PyObject*>self.stages, 0), 0)
+        cdef Py_ssize_t first, capacity = (<Pass>only).capacity
+        for first from 0 <= first < call.rows by capacity:
+            (<Pass>only).run(call, first, min(capacity, call.rows - first), scratch)
+
+
+def plan_of_step(Step step not None, inputs, outputs, Py_ssize_t state_size, bint reverse):
+    """A plan of one step whose values, numbered from 0, are sequences of these input and output sizes."""
+    cdef Py_ssize_t size, place = 0
+    cdef list values = []
+    for size in (*inputs, *outputs):
+        values.append((<int>(READ if len(values) < len(inputs) else WRITE), size, place, len(values), None))
+        place += (size * step.itemsize + 63) & ~63
+    only = Pass((step,), values, [(0, state_size)], state_size, step.itemsize, reverse)
+    return Plan(((only,),), [], state_size, step.itemsize)

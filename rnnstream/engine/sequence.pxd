@@ -1,0 +1,66 @@
+# Frames in the caller's memory, and which of them are live.
+from libc.stdint cimport int64_t, uint8_t
+
+from rnnstream.kernels.table cimport Rows
+
+
+cdef enum Element:
+    FLOAT32 = 4
+    FLOAT64 = 8
+    INT64 = 9  # inputs only
+
+
+cdef struct Sequence:
+    # (time, row, feature), with strides in bytes.
+    char* data
+    Py_ssize_t time_stride, row_stride, item_stride
+    Element element
+
+
+cdef struct Call:
+    Py_ssize_t steps, rows
+    Sequence* sequences  # the plan's inputs, its outputs, then what passes hand each other
+    Rows state
+    const Py_ssize_t* slots  # optional: each row's line in `state`
+    const Py_ssize_t* lengths  # optional
+    const uint8_t* mask  # optional: (steps, rows), contiguous
+    bint failed
+
+
+cdef inline Call new_call(Py_ssize_t steps, Py_ssize_t rows, Sequence* sequences, Rows state) noexcept nogil:
+    return Call(steps, rows, sequences, state, NULL, NULL, NULL, False)
+
+
+cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
+    return (not call.lengths or t < call.lengths[row]) and (not call.mask or call.mask[t * call.rows + row])
+
+
+ctypedef fused source_type:
+    float
+    double
+    int64_t
+
+
+cdef inline void convert(
+    const source_type* source, Py_ssize_t source_stride, char* target, Py_ssize_t target_stride, Py_ssize_t count,
+    Py_ssize_t itemsize
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if itemsize == 4:
+            (<float*>target)[0] = <float>source[0]
+        else:
+            (<double*>target)[0] = <double>source[0]
+        source, target = <const source_type*>(<const char*>source + source_stride), target + target_stride
+
+
+cdef inline void convert_frame(
+    const char* source, Py_ssize_t source_stride, Element element, char* target, Py_ssize_t target_stride,
+    Py_ssize_t count, Py_ssize_t itemsize
+) noexcept nogil:
+    if element == FLOAT32:
+        convert(<const float*>source, source_stride, target, target_stride, count, itemsize)
+    elif element == FLOAT64:
+        convert(<const double*>source, source_stride, target, target_stride, count, itemsize)
+    else:
+        convert(<const int64_t*>source, source_stride, target, target_stride, count, itemsize)

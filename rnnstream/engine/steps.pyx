@@ -1,0 +1,212 @@
+"""The steps of a plan that carry nothing from frame to frame, and so run on a whole chunk at once.
+
+Operands are `graph.View`s, or for a whole value its number.
+"""
+from rnnstream.kernels.table import BLAS_ONLY
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int32_t
+
+from rnnstream.engine.cells cimport formula_of
+from rnnstream.engine.gemm cimport Factor, Gemm, GemmFunction
+from rnnstream.engine.matrix cimport Matrix, blas_gemm, strip_stride
+from rnnstream.kernels.table cimport Formula, Function, Moves, Packed, Reduction, from_row, kernels_for, rows_at
+
+cnp.import_array()
+
+
+cdef class Step:
+    cdef int setup(self, Py_ssize_t itemsize, Py_ssize_t cost) except -1:
+        self.itemsize, self.cost, self.kernels = itemsize, cost, kernels_for(itemsize)
+        return 0
+
+    cdef Operand operand(self, view) except *:
+        if view is None:
+            return Operand(-1, 0, 0, False)
+        if isinstance(view, int):
+            return Operand(view, 0, 0, True)
+        return Operand(view.value, view.offset * self.itemsize, view.stride * self.itemsize, view.varies)
+
+    cdef void run(self, Chunk* chunk) noexcept nogil:
+        pass
+
+
+cdef class Rowwise(Step):
+    """Makes each row of its result from the same row of one or two operands."""
+
+    cdef Operand a, b, out
+    cdef Py_ssize_t rows, width
+
+    cdef int connect(self, a, b, Py_ssize_t out, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t cost) except -1:
+        self.rows, self.width = a.rows, width
+        self.setup(itemsize, self.rows * cost)
+        self.a, self.b, self.out = self.operand(a), self.operand(b), Operand(out, 0, width * itemsize, True)
+        return 0
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        pass
+
+    cdef void run(self, Chunk* chunk) noexcept nogil:
+        cdef Rows a = frames_of(chunk, self.a), b = frames_of(chunk, self.b), out = frames_of(chunk, self.out)
+        cdef Py_ssize_t i, frames = chunk.steps * chunk.rows, rows = self.rows
+        # Rows of all frames form one matrix if each operand is evenly spaced across frames too.
+        if a.stride == rows * self.a.stride and b.stride == rows * self.b.stride and (
+            out.stride == rows * self.out.stride
+        ):
+            frames, rows = 1, frames * rows
+        if frames < rows:
+            for i in range(frames):
+                self.compute(
+                    rows_at(from_row(a, i).data, self.a.stride), rows_at(from_row(b, i).data, self.b.stride),
+                    rows_at(from_row(out, i).data, self.out.stride), rows, chunk,
+                )
+        else:
+            for i in range(rows):
+                self.compute(
+                    from_byte(a, i * self.a.stride), from_byte(b, i * self.b.stride),
+                    from_byte(out, i * self.out.stride), frames, chunk,
+                )
+
+
+@cython.final
+cdef class Product(Rowwise):
+    """activation(a @ w + bias)."""
+
+    cdef Matrix matrix
+    cdef Formula activation
+
+    def __init__(self, a, Py_ssize_t out, Matrix matrix not None, activation):
+        self.connect(a, None, out, matrix.width, matrix.itemsize, matrix.depth * matrix.width)
+        self.matrix, self.activation, self.rounded_size = matrix, formula_of(activation), matrix.rounded_size
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        self.matrix.multiply(a, count, out, &chunk.work)
+        if self.activation.function != Function.IDENTITY:
+            self.kernels.apply(&self.activation, out, True, no_rows(), False, out, count, self.width)
+
+
+@cython.final
+cdef class PairProduct(Rowwise):
+    """a @ b where neither is a weight. A row of each operand is a whole matrix."""
+
+    cdef Py_ssize_t m, k, n
+    cdef GemmFunction gemm
+
+    def __init__(self, a, b, Py_ssize_t out, Py_ssize_t depth, Py_ssize_t itemsize):
+        self.m, self.k, self.n = a.width // depth, depth, b.width // depth
+        self.connect(a, b, out, self.m * self.n, itemsize, self.m * self.k * self.n)
+        if BLAS_ONLY or itemsize == 8:
+            self.gemm = blas_gemm()
+        else:
+            self.spare_size = (self.n // self.kernels.lanes + 1) * strip_stride(self.kernels, depth)
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        cdef Packed packed = Packed(chunk.work.spare, self.k, self.n, strip_stride(self.kernels, self.k), NULL)
+        cdef Gemm job
+        cdef Rows left, right, result
+        cdef Py_ssize_t i
+        for i in range(count):
+            left = rows_at(from_row(a, i).data, self.k * self.itemsize)
+            right = rows_at(from_row(b, i).data, self.n * self.itemsize)
+            result = rows_at(from_row(out, i).data, self.n * self.itemsize)
+            if self.gemm:
+                job = Gemm(self.itemsize, self.m, self.n, self.k, Factor(left, 0), Factor(right, 0), result, False)
+                self.gemm(&job)
+            else:
+                self.kernels.pack(&packed, right, self.itemsize)
+                self.kernels.product(&packed, left, self.m, no_rows(), result, False, NULL)
+
+
+@cython.final
+cdef class Elementwise(Rowwise):
+    cdef Formula formula
+
+    def __init__(self, a, b, Py_ssize_t out, formula, Py_ssize_t itemsize):
+        self.connect(a, b, out, a.width, itemsize, 4 * a.width)
+        self.formula = formula_of(formula)
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        self.kernels.apply(&self.formula, a, self.a.varies, b, self.b.varies, out, count, self.width)
+
+
+@cython.final
+cdef class Chain(Rowwise):
+    """The gradient b, taken back through an activation whose argument was a."""
+
+    cdef Formula formula
+
+    def __init__(self, a, b, Py_ssize_t out, formula, Py_ssize_t itemsize):
+        self.connect(a, b, out, a.width, itemsize, 16 * a.width)
+        self.formula = formula_of(formula)
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        self.kernels.chain(&self.formula, a, b, out, count, self.width)
+
+
+@cython.final
+cdef class Reduce(Rowwise):
+    """Folds each row, seen as (terms, width), over its terms."""
+
+    cdef Reduction reduction
+    cdef Py_ssize_t terms
+    cdef double scale
+    cdef cnp.ndarray weights
+    cdef const char* weight_data
+
+    def __init__(
+        self, a, Py_ssize_t out, Reduction reduction, Py_ssize_t terms, double scale, cnp.ndarray weights,
+        Py_ssize_t itemsize,
+    ):
+        self.connect(a, None, out, a.width // terms, itemsize, 4 * a.width)
+        self.reduction, self.terms, self.scale, self.weights = reduction, terms, scale, weights
+        if weights is not None:
+            self.weight_data = cnp.PyArray_BYTES(weights)
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        self.kernels.reduce(self.reduction, a, self.weight_data, self.scale, out, count, self.terms, self.width)
+
+
+@cython.final
+cdef class Lookup(Rowwise):
+    """Rows of a table. With `wraps`, a negative index counts from the end."""
+
+    cdef cnp.ndarray table
+    cdef Rows entries
+    cdef readonly Py_ssize_t lowest, count
+
+    def __init__(self, a, Py_ssize_t out, cnp.ndarray table not None, bint wraps):
+        self.connect(a, None, out, table.shape[1], table.itemsize, 4 * table.shape[1])
+        self.table, self.entries = table, rows_at(cnp.PyArray_BYTES(table), table.strides[0])
+        self.count, self.lowest = table.shape[0], -table.shape[0] if wraps else 0
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        cdef Py_ssize_t i
+        cdef double index
+        for i in range(count):
+            index = number_at(from_row(a, i).data, self.itemsize)
+            if not (self.lowest <= index < self.count and index == <Py_ssize_t>index):
+                chunk.failed, index = True, 0
+            if index < 0:
+                index += self.count
+            self.kernels.copy(from_row(self.entries, <Py_ssize_t>index), from_row(out, i), 1, self.width)
+
+
+@cython.final
+cdef class Copy(Step):
+    """Moves elements of one value into another. Several of these may fill one value between them."""
+
+    cdef Py_ssize_t source, out
+    cdef const int32_t[:, ::1] runs, singles
+    cdef Moves moves
+
+    def __init__(
+        self, Py_ssize_t source, Py_ssize_t out, const int32_t[:, ::1] runs not None,
+        const int32_t[:, ::1] singles not None, Py_ssize_t itemsize,
+    ):
+        self.setup(itemsize, 64 * runs.shape[0] + 16 * singles.shape[0])
+        self.source, self.out, self.runs, self.singles = source, out, runs, singles
+        self.moves = Moves(&runs[0, 0], &singles[0, 0], runs.shape[0], singles.shape[0])
+
+    cdef void run(self, Chunk* chunk) noexcept nogil:
+        self.kernels.rearrange(&self.moves, chunk.values[self.source], chunk.values[self.out], chunk.steps * chunk.rows)

@@ -1,0 +1,1 @@
+"""Other people's models, as layers or a graph. No arithmetic of inference lives here."""

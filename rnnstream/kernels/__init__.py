@@ -1,0 +1,1 @@
+"""Vector kernels, written once and compiled for each instruction set and precision."""

@@ -1,0 +1,115 @@
+# Elementwise maps, reductions and copies over rows.
+
+cdef inline void apply_rows(
+    const Function function, const Formula* formula, Rows a, bint a_varies, Rows b, bint b_varies, Rows out,
+    Py_ssize_t count, Py_ssize_t width
+) noexcept nogil:
+    cdef Py_ssize_t row, j
+    cdef vec x = splat(0), second = splat(formula.alpha), beta = splat(formula.beta)
+    for row in range(count):
+        if not a_varies:
+            x = splat(row_of(a, row)[0])
+        if b.data and not b_varies:
+            second = splat(row_of(b, row)[0])
+        for j from 0 <= j < width by LANES:
+            if a_varies:
+                x = get(row_of(a, row) + j, width - j)
+            if b_varies:
+                second = get(row_of(b, row) + j, width - j)
+            put(row_of(out, row) + j, evaluate(function, x, second, beta), width - j)
+
+
+cdef inline bint continues(Rows rows, bint varies, Py_ssize_t width) noexcept nogil:
+    return rows.stride == (width * <Py_ssize_t>sizeof(real) if varies else 0)
+
+
+cdef void apply(
+    const Formula* formula, Rows a, bint a_varies, Rows b, bint b_varies, Rows out, Py_ssize_t count, Py_ssize_t width
+) noexcept nogil:
+    """out = formula(a, b). An operand that does not vary has one element for the whole row."""
+    if continues(a, a_varies, width) and continues(b, b_varies, width) and continues(out, True, width):
+        count, width = 1, count * width
+    # The cheapest functions get a loop of their own, where the choice would cost more than they do.
+    if formula.function == Function.ADD:
+        apply_rows(Function.ADD, formula, a, a_varies, b, b_varies, out, count, width)
+    elif formula.function == Function.MUL:
+        apply_rows(Function.MUL, formula, a, a_varies, b, b_varies, out, count, width)
+    elif formula.function == Function.RELU:
+        apply_rows(Function.RELU, formula, a, True, b, False, out, count, width)
+    else:
+        apply_rows(formula.function, formula, a, a_varies, b, b_varies, out, count, width)
+
+
+cdef void chain(const Formula* formula, Rows x, Rows dy, Rows dx, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
+    """dx = dy * formula'(x)."""
+    cdef Py_ssize_t row, j, n
+    cdef vec v
+    for row in range(count):
+        for j from 0 <= j < width by LANES:
+            n = width - j
+            v = get(row_of(x, row) + j, n)
+            put(row_of(dx, row) + j, get(row_of(dy, row) + j, n) * slope(formula, v, activate(formula, v)), n)
+
+
+cdef inline vec accumulate(Reduction reduction, vec total, vec v) noexcept nogil:
+    if reduction == Reduction.LARGEST:
+        return larger(total, v)
+    return muladd(v, v, total) if reduction == Reduction.SUM_SQUARES else total + v
+
+
+cdef void reduce(
+    Reduction reduction, Rows a, const char* weights, double scale, Rows out,
+    Py_ssize_t count, Py_ssize_t terms, Py_ssize_t width
+) noexcept nogil:
+    """Fold each row of (terms, width) elements to (width,), times `scale`.
+
+    With `weights` of the same shape this is their weighted sum: a depthwise product.
+    """
+    cdef Py_ssize_t row, term, j, n
+    cdef bint largest = reduction == Reduction.LARGEST
+    cdef vec v, total, neutral = splat(-INFINITY if largest else 0)
+    cdef const real* source
+    for row in range(count):
+        source = row_of(a, row)
+        if width == 1 and not weights:
+            total = neutral
+            for term from 0 <= term < terms by LANES:
+                n = min(terms - term, <Py_ssize_t>LANES)
+                total = accumulate(reduction, total, pick(first_lanes(n), get(source + term, n), neutral))
+            row_of(out, row)[0] = across(total, largest) * <real>scale
+            continue
+        for j from 0 <= j < width by LANES:
+            n, total = width - j, neutral
+            for term in range(terms):
+                v = get(source + term * width + j, n)
+                if weights:
+                    total = muladd(v, get(<const real*>weights + term * width + j, n), total)
+                else:
+                    total = accumulate(reduction, total, v)
+            put(row_of(out, row) + j, total * splat(scale), n)
+
+
+cdef inline void copy_run(const real* source, real* target, Py_ssize_t length) noexcept nogil:
+    cdef Py_ssize_t j
+    for j from 0 <= j < length by LANES:
+        put(target + j, get(source + j, length - j), length - j)
+
+
+cdef void copy(Rows source, Rows target, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(count):
+        copy_run(row_of(source, row), row_of(target, row), width)
+
+
+cdef void rearrange(const Moves* moves, Rows source, Rows target, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t frame, i
+    cdef const int32_t* runs = moves.runs
+    cdef const int32_t* singles = moves.singles
+    cdef const real* origin
+    cdef real* result
+    for frame in range(count):
+        origin, result = row_of(source, frame), row_of(target, frame)
+        for i in range(moves.n_runs):
+            copy_run(origin + runs[3 * i], result + runs[3 * i + 1], runs[3 * i + 2])
+        for i in range(moves.n_singles):
+            result[singles[2 * i + 1]] = origin[singles[2 * i]]

@@ -1,0 +1,25 @@
+# One build of the kernels. setup.py compiles this file once per instruction set and precision.
+from cpython.pycapsule cimport PyCapsule_New
+from libc.math cimport INFINITY, NAN, pow, sqrt
+from libc.stdint cimport int16_t, int32_t
+
+from rnnstream.kernels.table cimport (
+    BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows, from_row, rows_at
+)
+
+include "vectors.pxi"
+include "functions.pxi"
+include "product.pxi"
+include "arrays.pxi"
+include "updates.pxi"
+include "backward_updates.pxi"
+
+cdef Kernels kernels = Kernels(
+    itemsize=sizeof(real), lanes=LANES,
+    pack=pack, product=product, multiply_adds=multiply_adds,
+    apply=apply, chain=chain, reduce=reduce, copy=copy, rearrange=rearrange,
+    lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,
+    lstm_backward=lstm_backward, gru_backward=gru_backward, gru_reset_backward=gru_reset_backward,
+    sru_backward=sru_backward, rnn_backward=rnn_backward,
+)
+table = PyCapsule_New(&kernels, NULL, NULL)

@@ -1,0 +1,23 @@
+/* What the processor offers, and its floating-point mode. */
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#define HAS(feature) __builtin_cpu_supports(feature)
+enum { FLUSH_SUBNORMALS = 0x8040 };
+static inline uint64_t float_mode(void) { return _mm_getcsr(); }
+static inline void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+#define HAS(feature) 0
+enum { FLUSH_SUBNORMALS = 1 << 24 };
+static inline uint64_t float_mode(void) { uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
+static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#error "rnnstream supports x86-64 and aarch64"
+#endif
+
+static inline int has_avx2(void) { return HAS("avx2") && HAS("fma"); }
+static inline int has_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }
+static inline int try_claim(int *flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE); }
+static inline void release(int *flag) { __atomic_store_n(flag, 0, __ATOMIC_RELEASE); }
+static inline long take_ticket(long *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL); }

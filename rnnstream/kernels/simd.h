@@ -1,0 +1,109 @@
+/* One vector type and its one-line primitives. The compiler flags choose the instruction set,
+   RS_DOUBLE the precision, and RS_PORTABLE_BYTES a width for the portable primitives. */
+#include <stdint.h>
+#include <string.h>
+
+#if defined(RS_PORTABLE_BYTES)
+#define VECTOR_BYTES RS_PORTABLE_BYTES
+#elif defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define VECTOR_BYTES 32
+#define X86(name) _mm256_##name
+#elif defined(__SSE2__)
+#define VECTOR_BYTES 16
+#define X86(name) _mm_##name
+#elif defined(__aarch64__)
+#define VECTOR_BYTES 16
+#define NEON
+#else
+#define VECTOR_BYTES 16
+#endif
+
+#ifdef RS_DOUBLE
+typedef double real;
+typedef int64_t whole;
+#define X86_REAL(name) X86(name##_pd)
+#define NEON_REAL(name) name##q_f64
+#else
+typedef float real;
+typedef int32_t whole;
+#define X86_REAL(name) X86(name##_ps)
+#define NEON_REAL(name) name##q_f32
+#endif
+
+enum { DOUBLE = sizeof(real) == 8, LANES = VECTOR_BYTES / sizeof(real) };
+#if VECTOR_BYTES == 64 || defined(NEON)
+enum { REGISTERS = 32 };
+#else
+enum { REGISTERS = 16 };
+#endif
+
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
+typedef whole bits __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int32_t aliased_int __attribute__((may_alias));
+#define PRIMITIVE static inline __attribute__((always_inline))
+
+PRIMITIVE vec load(const real *p) { return *(const unaligned_vec *)p; }
+PRIMITIVE void store(real *p, vec v) { *(unaligned_vec *)p = v; }
+PRIMITIVE vec splat(real s) { return s - (vec){0}; }
+PRIMITIVE real lane(vec v, int i) { return v[i]; }
+PRIMITIVE bits as_bits(vec v) { return (bits)v; }
+PRIMITIVE vec as_vec(bits b) { return (vec)b; }
+PRIMITIVE vec to_real(bits b) { return __builtin_convertvector(b, vec); }
+PRIMITIVE bits less(vec a, vec b) { return (bits)(a < b); }
+PRIMITIVE bits equal(vec a, vec b) { return (bits)(a == b); }
+PRIMITIVE vec pick(bits m, vec a, vec b) { return (vec)((m & (bits)a) | (~m & (bits)b)); }
+PRIMITIVE vec magnitude(vec v) { return (vec)((bits)v & ~(bits)splat(-0.0)); }
+/* int16 products: each 32-bit lane of a `vec` holds two int16 factors or one int32 sum. */
+PRIMITIVE vec splat_pair(const real *p) { return (vec)(*(const aliased_int *)p - (ints){0}); }
+PRIMITIVE void store_shorts(int16_t *p, vec v) { *(shorts *)p = __builtin_convertvector(__builtin_convertvector(v, bits), shorts); }
+
+/* at_least and at_most keep a NaN in `v`. */
+#if defined(X86)
+#include <immintrin.h>
+typedef long long longs __attribute__((vector_size(VECTOR_BYTES)));
+PRIMITIVE vec at_least(vec v, vec low) { return X86_REAL(max)(low, v); }
+PRIMITIVE vec at_most(vec v, vec high) { return X86_REAL(min)(high, v); }
+PRIMITIVE vec root(vec v) { return X86_REAL(sqrt)(v); }
+PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + (ints)X86(madd_epi16)((longs)a, (longs)b)); }
+#elif defined(NEON)
+#include <arm_neon.h>
+PRIMITIVE vec at_least(vec v, vec low) { return NEON_REAL(vmax)(v, low); }
+PRIMITIVE vec at_most(vec v, vec high) { return NEON_REAL(vmin)(v, high); }
+PRIMITIVE vec root(vec v) { return NEON_REAL(vsqrt)(v); }
+PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)), vmull_high_s16((int16x8_t)a, (int16x8_t)b))); }
+#else
+PRIMITIVE vec at_least(vec v, vec low) { return pick(less(v, low), low, v); }
+PRIMITIVE vec at_most(vec v, vec high) { return pick(less(high, v), high, v); }
+PRIMITIVE vec root(vec v) { for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]); return v; }
+PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + ((ints)a >> 16) * ((ints)b >> 16) + ((ints)a << 16 >> 16) * ((ints)b << 16 >> 16)); }
+#endif
+
+/* Contraction is off in the build, so this is the only fused operation and every inlined copy rounds alike. */
+#if defined(X86) && defined(__FMA__)
+PRIMITIVE vec muladd(vec a, vec b, vec c) { return X86_REAL(fmadd)(a, b, c); }
+#elif defined(NEON)
+PRIMITIVE vec muladd(vec a, vec b, vec c) { return NEON_REAL(vfma)(c, a, b); }
+#else
+PRIMITIVE vec muladd(vec a, vec b, vec c) { return a * b + c; }
+#endif
+
+/* The first n lanes, touching no memory beyond them; the other lanes load as zero. */
+static const whole HALF_SET[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+PRIMITIVE bits first_lanes(int n) { return (bits)load((const real *)(HALF_SET + 16 - n)); }
+#if defined(X86) && VECTOR_BYTES == 64
+PRIMITIVE vec load_part(const real *p, int n) { return X86_REAL(maskz_loadu)((1u << n) - 1, p); }
+PRIMITIVE void store_part(real *p, vec v, int n) { X86_REAL(mask_storeu)(p, (1u << n) - 1, v); }
+#else
+#if defined(X86) && VECTOR_BYTES == 32
+PRIMITIVE vec load_part(const real *p, int n) { return X86_REAL(maskload)(p, (longs)first_lanes(n)); }
+#else
+PRIMITIVE vec load_part(const real *p, int n) { vec v = {0}; for (int i = 0; i < LANES; i++) if (i < n) v[i] = p[i]; return v; }
+#endif
+PRIMITIVE void store_part(real *p, vec v, int n) { for (int i = 0; i < LANES; i++) if (i < n) p[i] = v[i]; }
+#endif

@@ -1,0 +1,42 @@
+"""Chooses the kernel build for this processor."""
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
+
+
+def available():
+    """Return the instruction sets that are built and that this processor has, best first."""
+    # "portable16" is the 16-lane code on any processor, which only test builds have.
+    supported = {"avx512": has_avx512(), "avx2": has_avx2(), "baseline": True, "portable16": True}
+    return [name for name in supported if supported[name] and find_spec(f"{__package__}.{name}_float32")]
+
+
+def choose(request):
+    choices = available()
+    if request in ("", "blas"):
+        return choices[0]
+    if request not in choices:
+        raise ImportError(f"RNNSTREAM_KERNELS must be one of {[*choices, 'blas']} on this machine, got {request!r}.")
+    return request
+
+
+REQUEST = os.environ.get("RNNSTREAM_KERNELS", "").lower()
+INSTRUCTION_SET = choose(REQUEST)
+BLAS_ONLY = REQUEST == "blas"
+
+cdef const Kernels* loaded[2]
+
+
+cdef const Kernels* kernels_for(Py_ssize_t itemsize) except NULL:
+    cdef bint double_precision = itemsize == 8
+    if not loaded[double_precision]:
+        build = import_module(f"{__package__}.{INSTRUCTION_SET}_float{8 * itemsize}")
+        loaded[double_precision] = <const Kernels*>PyCapsule_GetPointer(build.table, NULL)
+    return loaded[double_precision]
+
+
+def multiply_adds(Py_ssize_t rounds):
+    """Run float32 multiply-adds at the processor's peak rate, and return how many."""
+    return kernels_for(4).multiply_adds(rounds)

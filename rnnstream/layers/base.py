@@ -1,0 +1,149 @@
+"""What all layers share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
+from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.graph.frame import Graph, Port, View
+from rnnstream.model import Gradients, Model, Result
+from rnnstream.sequences import Sequences
+from rnnstream.state import State
+
+
+class Signal(NamedTuple):
+    """What flows from layer to layer while they are lowered."""
+
+    view: View
+    reverse: bool = False
+    live: View | None = None  # a mask computed from the data, as Keras has it
+    repeat: bool = True  # whether a cell that skips such a frame repeats its output, or outputs zero
+
+
+def uniform(rng: np.random.Generator, fan: int, *shape: int) -> Array:
+    """Weights drawn as PyTorch draws them."""
+    return rng.uniform(-1, 1, shape) / np.sqrt(as_count("A layer's size", fan))
+
+
+class Layer(Model):
+    """A subclass keeps its weights in `_arrays`, its settings in `_options` and any layers in `_children`."""
+
+    _takes_tokens = False
+    _collapses = False  # its output has no time axis
+    _needs_time = False  # its input must have one
+
+    def __init__(self, dtype: Any, layout: Any, **options: Any) -> None:
+        super().__init__(dtype, layout)
+        self._options = options
+        self._arrays: dict[str, Array] = {}
+        self._children: dict[str, Layer] = {}
+        # None for a layer that takes any width and keeps it.
+        self._input_size: int | None = None
+        self._output_size: int | None = None
+
+    @property
+    def input_size(self) -> int | None:
+        return self._input_size
+
+    @property
+    def output_size(self) -> int | None:
+        return self._output_size
+
+    def _keep(self, name: str, value: Any, *shapes: Shape, ndim: int = 0) -> Array:
+        """Store a copy of a weight that has one of `shapes`, or else `ndim` axes."""
+        array = as_exact(name, value, self.dtype, *shapes)
+        if not shapes and (array.ndim != ndim or not array.size):
+            raise ValueError(f"{name} must have {ndim} axes and not be empty, got shape {array.shape}.")
+        self._arrays[name] = read_only(array.copy("K" if name[0] == "w" else "C"))
+        return self._arrays[name]
+
+    def _keep_optional(self, name: str, value: Any, *shapes: Shape) -> None:
+        if value is not None:
+            self._keep(name, value, *shapes)
+
+    @abstractmethod
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        """Add this layer's nodes to `graph`. `prefix` starts the names of its state."""
+
+    @abstractmethod
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        """Run on (time, row, feature) frames, and return the output and the way back to the input's gradient."""
+
+    def _label(self, prefix: str) -> str:
+        return f"{type(self).__name__} {prefix[:-1]!r}" if prefix else type(self).__name__
+
+    def _build_graph(self) -> Graph:
+        if self._input_size is None:
+            raise ValueError(f"{self!r} has no input size of its own. Put it in a Sequential with a layer that has.")
+        graph = Graph()
+        x = graph.add_value(self._input_size)
+        y = self._lower(graph, Signal(x), "").view
+        if y.value == x.value:
+            y = graph.join(y)
+        graph.inputs = [Port("x", x.value, () if self._takes_tokens else (x.width,))]
+        graph.outputs = [Port("y", y.value, (y.width,))]
+        return graph
+
+    def _named_weights(self) -> dict[str, Array]:
+        weights = dict(self._arrays)
+        for prefix, child in self._children.items():
+            weights.update({prefix + name: array for name, array in child._named_weights().items()})
+        return weights
+
+    def _rebuilt(self, weights: Mapping[str, Array], precision: str, prefix: str = "") -> Self:
+        copy = type(self).__new__(type(self))
+        copy.__dict__.update(self.__getstate__(), _precision=precision)
+        copy._arrays = {name: weights[prefix + name] for name in self._arrays}
+        copy._children = {key: child._rebuilt(weights, precision, prefix + key) for key, child in self._children.items()}
+        return copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._arrays = {name: read_only(array) for name, array in self._arrays.items()}
+
+    def __repr__(self) -> str:
+        sizes = [] if self._input_size is None else [f"{self._input_size} -> {self._output_size}"]
+        return f"{type(self).__name__}({', '.join([*map(repr, self._children.values())] or sizes)})"
+
+    def vjp(
+        self,
+        x: Any,
+        state: Mapping[str, Any] | None = None,
+        max_ts_length: Any = None,
+        mask: Any = None,
+        layout: str | None = None,
+        threads: int = 1,
+    ) -> tuple[Result, Callable[..., Gradients]]:
+        if self._precision == "int16":
+            raise NotImplementedError('vjp needs float32 or float64. Train with_precision("float32").')
+        dtype, states = self.dtype, self._state_layout
+        (source,), (target,) = self._graph.inputs, self._graph.outputs
+        call = Sequences([source], x, layout, self._layout, max_ts_length, mask, dtype)
+        rows = None if call.batch is None else call.rows
+        frames = Frames(call.steps, call.rows, dtype, call.lengths, call.mask, as_count("threads", threads))
+        tape = Tape(dict(states.unpack(states.pack(state, rows), True)))
+        # A copy, since the caller may reuse its buffer before the pullback runs.
+        y, back = self._record(tape, frames, np.array(call.inputs[0], dtype, order="C"), "")
+        y = call.restore(y, target, self._collapses)
+        weights = self._named_weights()
+
+        def as_state(arrays: dict[str, Array]) -> State:
+            return states.unpack(states.pack(arrays, call.rows), rows is not None)
+
+        def pullback(dy: Any, dstate: Mapping[str, Any] | None = None) -> Gradients:
+            """Return the gradients of sum(dy * y) + sum(dstate * state). `dy` may be None for zeros."""
+            dy = as_exact("dy", np.zeros_like(y) if dy is None else dy, dtype, y.shape)
+            dy = dy.reshape(1, call.rows, *target.shape) if self._collapses else call.frames("dy", dy, target)
+            lines = np.zeros((call.rows, states.size), dtype) if dstate is None else states.pack(dstate, rows, "dstate")
+            gradients = Tape(dict(states.unpack(lines, True)))
+            dx = back(gradients, dy)
+            return Gradients(
+                None if self._takes_tokens else call.restore(dx, source),
+                as_state(gradients.state),
+                {name: gradients.weights[name].reshape(array.shape) for name, array in weights.items()},
+            )
+
+        return Result(y, as_state(tape.state)), pullback

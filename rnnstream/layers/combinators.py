@@ -1,0 +1,199 @@
+"""Layers made of other layers, and those that only choose among frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rnnstream.arrays import Array
+from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.graph.frame import Formula, Graph
+from rnnstream.layers.base import Layer, Signal
+from rnnstream.model import check_precision
+
+MERGES = ("concat", "sum", "mul", "mean")
+
+
+class Container(Layer):
+    """Its precision and layout are those of its layers, unless it is given its own."""
+
+    def __init__(self, children: dict[str, Layer], dtype: Any, layout: str | None, **options: Any) -> None:
+        for child in children.values():
+            if not isinstance(child, Layer):
+                raise TypeError(f"{type(self).__name__} takes rnnstream layers, got {type(child).__name__}.")
+        weighted = [child for child in children.values() if child._input_size is not None] or list(children.values())
+        precisions = sorted({child.precision for child in weighted})
+        if dtype is None and len(precisions) > 1:
+            raise ValueError(f"The layers mix the precisions {precisions}. Pass dtype= to choose one.")
+        precision = precisions[0] if dtype is None else check_precision(dtype)
+        if layout is None:
+            # TNS is what a layer has when nobody chose, so any other choice wins over it.
+            layouts = sorted({child.layout for child in children.values()} - {"TNS"})
+            if len(layouts) > 1:
+                raise ValueError(f"The layers mix the layouts {layouts}. Pass layout= to choose one.")
+            layout = layouts[0] if layouts else "TNS"
+        super().__init__(precision, layout, **options)
+        self._children = {
+            key: child if child.precision == precision else child.with_precision(precision)
+            for key, child in children.items()
+        }
+        first = next(iter(children.values()))
+        self._input_size, self._output_size = first._input_size, first._output_size
+        self._takes_tokens = first._takes_tokens
+        self._collapses = any(child._collapses for child in children.values())
+        self._needs_time = any(child._needs_time for child in children.values())
+
+
+class Sequential(Container):
+    """Layers one after another. Their state and weights are named "0.c", "1.w_x" and so on."""
+
+    def __init__(self, *layers: Layer, dtype: Any = None, layout: str | None = None) -> None:
+        if not layers:
+            raise ValueError("Sequential needs at least one layer.")
+        super().__init__({f"{index}.": layer for index, layer in enumerate(layers)}, dtype, layout)
+        collapsed = layers[0]._collapses
+        for index, layer in enumerate(layers[1:], 1):
+            if layer._takes_tokens:
+                raise ValueError(f"Layer {index}, {layer!r}, takes tokens, so it must come first.")
+            if collapsed and layer._needs_time:
+                raise ValueError(f"Layer {index}, {layer!r}, needs a sequence, but follows Last.")
+            collapsed |= layer._collapses
+            if layer._input_size is not None:
+                if self._output_size not in (None, layer._input_size):
+                    raise ValueError(
+                        f"Layer {index}, {layer!r}, takes {layer._input_size} inputs, but gets {self._output_size}."
+                    )
+                self._input_size, self._output_size = self._input_size or layer._input_size, layer._output_size
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._children.values())
+
+    def __getitem__(self, index: int) -> Layer:
+        return list(self)[index]
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        for key, layer in self._children.items():
+            x = layer._lower(graph, x, prefix + key)
+        return x
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        pullbacks = []
+        for key, layer in self._children.items():
+            x, back = layer._record(tape, frames, x, prefix + key)
+            frames = frames.collapsed() if layer._collapses else frames
+            pullbacks.append(back)
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            for back in reversed(pullbacks):
+                dy = back(tape, dy)
+            return dy
+
+        return x, pullback
+
+
+class Residual(Container):
+    """x + layer(x). The layer's state and weights keep their names."""
+
+    def __init__(self, layer: Layer, *, dtype: Any = None, layout: str | None = None) -> None:
+        super().__init__({"": layer}, dtype, layout)
+        if layer._input_size != layer._output_size or layer._collapses or layer._takes_tokens:
+            raise ValueError(f"Residual needs a layer whose output is shaped like its input, got {layer!r}.")
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        return x._replace(view=graph.apply("add", x.view, self._children[""]._lower(graph, x, prefix).view))
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        y, back = self._children[""]._record(tape, frames, x, prefix)
+        return frames.combine("add", x, y), lambda tape, dy: frames.combine("add", dy, back(tape, dy))
+
+
+class Reverse(Container):
+    """Runs a layer from each row's last live frame to its first. Outputs stay with their frames."""
+
+    def __init__(self, layer: Layer, *, dtype: Any = None, layout: str | None = None) -> None:
+        super().__init__({"": layer}, dtype, layout)
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        return self._children[""]._lower(graph, x._replace(reverse=not x.reverse), prefix)._replace(reverse=x.reverse)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        return self._children[""]._record(tape, frames.turned(), x, prefix)
+
+
+class Bidirectional(Container):
+    """Runs `forward` forward and `backward` in reverse, and merges them by "concat", "sum", "mul" or "mean"."""
+
+    def __init__(
+        self, forward: Layer, backward: Layer, merge: str = "concat", *, dtype: Any = None, layout: str | None = None
+    ) -> None:
+        if merge not in MERGES:
+            raise ValueError(f"merge must be one of {list(MERGES)}, got {merge!r}.")
+        super().__init__({"forward.": forward, "backward.": backward}, dtype, layout, merge=merge)
+        ends = [(half._input_size, half._takes_tokens, half._collapses) for half in (forward, backward)]
+        if forward._output_size is None or backward._output_size is None or ends[0] != ends[1]:
+            raise ValueError(f"The two directions must take the same input and end alike, got {forward!r}, {backward!r}.")
+        if merge == "concat":
+            self._output_size = forward._output_size + backward._output_size
+        elif forward._output_size != backward._output_size:
+            raise ValueError(f"merge={merge!r} needs outputs of one size, got {forward!r} and {backward!r}.")
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        # Keras zeroes the masked outputs of a bidirectional sequence, and repeats them elsewhere.
+        inner = x._replace(repeat=self._collapses)
+        a = self._children["forward."]._lower(graph, inner, prefix + "forward.")
+        b = self._children["backward."]._lower(graph, inner._replace(reverse=not x.reverse), prefix + "backward.")
+        merge = self._options["merge"]
+        y = graph.join(a.view, b.view) if merge == "concat" else graph.apply(_operation(merge), a.view, b.view)
+        return x._replace(view=graph.apply(Formula("affine", 0.5), y) if merge == "mean" else y, live=a.live)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        a, back_a = self._children["forward."]._record(tape, frames, x, prefix + "forward.")
+        b, back_b = self._children["backward."]._record(tape, frames.turned(), x, prefix + "backward.")
+        merge, merged = self._options["merge"], frames.collapsed() if self._collapses else frames
+        y = np.concatenate([a, b], axis=2) if merge == "concat" else merged.combine(_operation(merge), a, b)
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            if merge == "concat":
+                da, db = dy[..., : a.shape[2]], dy[..., a.shape[2] :]
+            elif merge == "mul":
+                da, db = merged.combine("mul", dy, b), merged.combine("mul", dy, a)
+            else:
+                da = db = dy / 2 if merge == "mean" else dy
+            return frames.combine("add", back_a(tape, da), back_b(tape, db))
+
+        return y / 2 if merge == "mean" else y, pullback
+
+
+def _operation(merge: str) -> str:
+    return "mul" if merge == "mul" else "add"
+
+
+class Last(Layer):
+    """Keeps each row's last live frame, or zeros if it has none. Later layers run once for each row.
+
+    With `carry`, the model streams without `stream(carry=True)`.
+    """
+
+    _collapses = _needs_time = True
+
+    def __init__(self, *, carry: bool = False, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(dtype, layout, carry=bool(carry))
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        y = graph.add("last", (x.view,), x.view.width, None, self._label(prefix), reverse=x.reverse, **self._options)
+        return x._replace(view=y, live=None)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        times, rows = np.nonzero(frames.live & (frames.positions == frames.live.sum(0) - 1))
+        y = np.zeros((1, *x.shape[1:]), x.dtype)
+        y[0, rows] = x[times, rows]
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            dx = np.zeros_like(x)
+            dx[times, rows] = dy[0, rows]
+            return dx
+
+        return y, pullback

@@ -1,0 +1,204 @@
+"""The layers with weights and no recurrence."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from rnnstream.arrays import Array, as_count
+from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.engine.matrix import Matrix
+from rnnstream.engine.recurrences import Delay
+from rnnstream.engine.steps import Product
+from rnnstream.graph.frame import IDENTITY, Graph, View, whole
+from rnnstream.graph.steps import coded
+from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation, record_activation
+from rnnstream.layers.base import Layer, Signal, uniform
+
+# Token numbers travel as floats, which are exact up to here.
+LARGEST_VOCABULARY = 2**24
+LONGEST_HISTORY = 2**26  # elements
+
+
+class Affine(Layer):
+    """act(x w + bias), where `w` is flattened to a matrix."""
+
+    def __init__(self, w: Any, bias: Any, ndim: int, act: Any, dtype: Any, layout: str) -> None:
+        super().__init__(dtype, layout, act=as_formula("act", act))
+        self._input_size, self._output_size = self._keep("w", w, ndim=ndim).shape[-2:]
+        self._keep_optional("bias", bias, self._arrays["w"].shape[-1:])
+
+    def _matrix(self) -> Array:
+        return self._arrays["w"].reshape(-1, self._arrays["w"].shape[-1])
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        act, w = self._options["act"], self._matrix()
+        fused, separate = (IDENTITY, act) if act.name in ACROSS_FEATURES else (act, IDENTITY)
+        y = graph.add("product", (x.view,), w.shape[1], {**self._arrays, "w": w}, activation=fused)
+        return x._replace(view=lower_activation(graph, separate, y))
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        def multiply(rows: Array, w: Array, bias: Array | None) -> Array:
+            step = Product(whole(0, len(w)), 1, Matrix(w, bias, frames.form), coded(IDENTITY))
+            return frames.sweep(step, [rows], [w.shape[1]])[0]
+
+        w = self._matrix()
+        y, through_activation = multiply(x, w, self._arrays.get("bias")), None
+        if self._options["act"] != IDENTITY:
+            y, through_activation = record_activation(self._options["act"], frames, y)
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            dy = through_activation(tape, dy) if through_activation else dy
+            rows = frames.live_rows(dy)
+            tape.weights[prefix + "w"] = frames.outer_sum(frames.live_rows(x), rows)
+            tape.weights[prefix + "bias"] = rows.sum(0)
+            return multiply(dy, w.T, None)
+
+        return y, pullback
+
+
+class Dense(Affine):
+    """act(x w + bias), with `w` of shape (inputs, outputs)."""
+
+    def __init__(self, w: Any, bias: Any = None, *, act: Any = None, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(w, bias, 2, act, dtype, layout)
+
+    @classmethod
+    def random(cls, input_size: int, output_size: int, seed: Any = 0, **options: Any) -> Self:
+        rng = np.random.default_rng(seed)
+        return cls(uniform(rng, input_size, input_size, output_size), uniform(rng, input_size, output_size), **options)
+
+
+class Conv1d(Affine):
+    """A causal convolution over time, with `w` of shape (kernel, inputs, outputs).
+
+    `w[-1]` meets the current frame, and each earlier tap one `dilation` frames before.
+    Its state `x` is the frames that it still needs, oldest first.
+    """
+
+    _needs_time = True
+
+    def __init__(
+        self, w: Any, bias: Any = None, *, dilation: int = 1, act: Any = None, dtype: Any = "float32", layout: str = "TNS"
+    ) -> None:
+        super().__init__(w, bias, 3, act, dtype, layout)
+        self._options["dilation"] = dilation = as_count("dilation", dilation)
+        taps, channels, _ = self._arrays["w"].shape
+        if (taps - 1) * dilation * channels > LONGEST_HISTORY:
+            raise ValueError(f"dilation {dilation} needs a history of more than {LONGEST_HISTORY} numbers.")
+        self._delays = [dilation * tap for tap in reversed(range(taps))]
+
+    @classmethod
+    def random(cls, input_size: int, output_size: int, kernel_size: int = 3, seed: Any = 0, **options: Any) -> Self:
+        rng, fan = np.random.default_rng(seed), input_size * kernel_size
+        return cls(uniform(rng, fan, kernel_size, input_size, output_size), uniform(rng, fan, output_size), **options)
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        taps = x.view
+        if self._delays[0]:
+            state = graph.add_state({prefix + "x": (self._delays[0], taps.width)})
+            options = {"delays": self._delays, "state": state, "reverse": x.reverse}
+            taps = graph.add("delay", (taps,), len(self._delays) * taps.width, None, self._label(prefix), **options)
+        # As in Keras, a mask computed from the data ends at a convolution.
+        return super()._lower(graph, x._replace(view=taps, live=None), prefix)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        span, width, key = self._delays[0], x.shape[2], prefix + "x"
+        if not span:
+            return super()._record(tape, frames, x, prefix)
+        history = tape.state[key] = tape.state[key].copy()
+        step = Delay(whole(0, width), 1, np.array(self._delays, np.intp), 0, x.itemsize)
+        (taps,) = frames.sweep(step, [x], [len(self._delays) * width], history.reshape(frames.rows, span * width))
+        y, through_product = super()._record(tape, frames, taps, prefix)
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            dtaps = frames.live_rows(through_product(tape, dy))
+            # Each row's initial history, then its live frames.
+            line = np.zeros((frames.rows, span + frames.steps, width), frames.dtype)
+            line[np.arange(frames.rows)[:, None], frames.live.sum(0)[:, None] + np.arange(span)] = tape.state[key]
+            rows, places = np.nonzero(frames.live)[1], span + frames.positions[frames.live]
+            for tap, delay in enumerate(self._delays):
+                line[rows, places - delay] += dtaps[:, tap * width : (tap + 1) * width]
+            tape.state[key] = line[:, :span]
+            return frames.spread(line[rows, places])
+
+        return y, pullback
+
+
+class Embedding(Layer):
+    """Looks each token up in the rows of `w`. A frame is one whole number.
+
+    With `mask_zero`, as in Keras, later recurrent layers skip token 0.
+    """
+
+    _takes_tokens = True
+
+    def __init__(self, w: Any, *, mask_zero: bool = False, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(dtype, layout, mask_zero=bool(mask_zero))
+        tokens, self._output_size = self._keep("w", w, ndim=2).shape
+        if tokens > LARGEST_VOCABULARY:
+            raise ValueError(f"w may have at most {LARGEST_VOCABULARY} rows, got {tokens}.")
+        self._input_size = 1
+
+    @classmethod
+    def random(cls, input_size: int, output_size: int, seed: Any = 0, **options: Any) -> Self:
+        """`input_size` is the number of tokens."""
+        return cls(np.random.default_rng(seed).standard_normal((input_size, output_size)), **options)
+
+    def _look_up(self, graph: Graph, x: View, prefix: str) -> View:
+        table = self._arrays["w"]
+        return graph.add("lookup", (x,), table.shape[1], {"table": table}, self._label(prefix), wraps=False)
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        live = x.view if self._options["mask_zero"] else None
+        return x._replace(view=self._look_up(graph, x.view, prefix), live=live)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        if self._options["mask_zero"]:
+            raise NotImplementedError("vjp does not follow a mask computed from the data. Pass mask= instead.")
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            gradient = tape.weights[prefix + "w"] = np.zeros_like(self._arrays["w"])
+            np.add.at(gradient, frames.live_rows(x)[:, 0].astype(np.intp), frames.live_rows(dy))
+            return np.zeros_like(x)
+
+        return frames.apply(lambda graph, view: self._look_up(graph, view, prefix), x), pullback
+
+    def __repr__(self) -> str:
+        return f"Embedding({len(self._arrays['w'])} tokens -> {self._output_size})"
+
+
+class LayerNorm(Layer):
+    """Standardises each frame, then multiplies it by `gain` and adds `bias`."""
+
+    def __init__(
+        self, gain: Any, bias: Any = None, *, eps: float = 1e-5, dtype: Any = "float32", layout: str = "TNS"
+    ) -> None:
+        if not 0 <= float(eps) < np.inf:
+            raise ValueError(f"eps must be finite and not negative, got {eps}.")
+        super().__init__(dtype, layout, eps=float(eps))
+        self._input_size = self._output_size = len(self._keep("gain", gain, ndim=1))
+        self._keep_optional("bias", bias, (self._input_size,))
+
+    @classmethod
+    def random(cls, input_size: int, seed: Any = 0, **options: Any) -> Self:
+        rng = np.random.default_rng(seed)
+        return cls(1 + uniform(rng, input_size, input_size), uniform(rng, input_size, input_size), **options)
+
+    def _normalise(self, graph: Graph, x: View) -> View:
+        y = graph.apply("mul", graph.standardise(x, self._options["eps"]), graph.add_constant(self._arrays["gain"]))
+        return graph.apply("add", y, graph.add_constant(self._arrays["bias"])) if "bias" in self._arrays else y
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        return x._replace(view=self._normalise(graph, x.view))
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        def pullback(tape: Tape, dy: Array) -> Array:
+            rows, dy = frames.live_rows(x), frames.live_rows(dy)
+            deviation = np.sqrt(rows.var(1, keepdims=True) + self._options["eps"])
+            standard = (rows - rows.mean(1, keepdims=True)) / deviation
+            tape.weights.update({prefix + "gain": (dy * standard).sum(0), prefix + "bias": dy.sum(0)})
+            d = dy * self._arrays["gain"]
+            d -= d.mean(1, keepdims=True) + standard * (d * standard).mean(1, keepdims=True)
+            return frames.spread(d / deviation)
+
+        return frames.apply(self._normalise, x), pullback

@@ -1,0 +1,220 @@
+"""What every model can do, whether it was built from layers or loaded from a file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
+from rnnstream.engine.plan import Plan
+from rnnstream.graph.compile import compile_graph, frame_by_frame
+from rnnstream.graph.frame import Graph
+from rnnstream.graph.schedule import collapsed_values
+from rnnstream.graph.steps import DTYPES
+from rnnstream.runner import Runner
+from rnnstream.sequences import Sequences, check_layout
+from rnnstream.state import State, StateLayout
+from rnnstream.stream import Stream
+
+
+class Result(NamedTuple):
+    y: Any  # an array, or a dict of arrays by name if the model has several outputs
+    state: State
+
+
+class Gradients(NamedTuple):
+    x: Array | None  # None for tokens
+    state: State
+    weights: dict[str, Array]
+
+
+def check_precision(precision: Any) -> str:
+    try:
+        name = precision if isinstance(precision, str) and precision in DTYPES else np.dtype(precision).name
+    except TypeError:
+        name = ""
+    if name not in DTYPES:
+        raise ValueError(f"The precision must be one of {list(DTYPES)}, got {precision!r}.")
+    return name
+
+
+class Model(ABC):
+    """A network and its weights. It never changes, so threads and streams may share it."""
+
+    def __init__(self, precision: Any, layout: Any) -> None:
+        self._precision, self._layout = check_precision(precision), check_layout(layout)
+
+    @abstractmethod
+    def _build_graph(self) -> Graph: ...
+
+    @abstractmethod
+    def _named_weights(self) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def _rebuilt(self, weights: Mapping[str, Array], precision: str) -> Self:
+        """A copy with all these weights, whose names and shapes are known to be right."""
+
+    @property
+    def precision(self) -> str:
+        return self._precision
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of outputs and state."""
+        return DTYPES[self._precision]
+
+    @property
+    def layout(self) -> str:
+        """The order of axes that `run` and `vjp` expect by default: T is time, N the batch, S the features."""
+        return self._layout
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Read-only arrays by name."""
+        return MappingProxyType(self._named_weights())
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        """The shape of one frame of each input."""
+        return {port.name: port.shape for port in self._graph.inputs}
+
+    @property
+    def outputs(self) -> dict[str, Shape]:
+        return {port.name: port.shape for port in self._graph.outputs}
+
+    @property
+    def initial_state(self) -> State:
+        return self._state_layout.unpack(self._state_layout.initial.copy(), False)
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Self:
+        """Return a model with some or all weights replaced by copies of these."""
+        merged = self._named_weights()
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights must be a dict with keys from {list(merged)}, got {type(weights).__name__}.")
+        for name, array in weights.items():
+            if name not in merged:
+                raise KeyError(f"The model has no weight {name!r}; it has {list(merged)}.")
+            merged[name] = read_only(as_exact(name, array, self.dtype, merged[name].shape).copy("K"))
+        return self._rebuilt(merged, self._precision)
+
+    def with_precision(self, precision: Any) -> Self:
+        """Return the model in "float32", "float64" or "int16"."""
+        precision = check_precision(precision)
+        dtype = DTYPES[precision]
+        weights = {
+            name: array if array.dtype == dtype else read_only(array.astype(dtype))
+            for name, array in self._named_weights().items()
+        }
+        return self._rebuilt(weights, precision)
+
+    def with_layout(self, layout: str) -> Self:
+        """Return the model with another default layout."""
+        layout = check_layout(layout)
+        model = self._rebuilt(self._named_weights(), self._precision)
+        model._layout = layout
+        return model
+
+    def run(
+        self,
+        x: Any,
+        state: Mapping[str, Any] | None = None,
+        max_ts_length: Any = None,
+        mask: Any = None,
+        layout: str | None = None,
+        threads: int = 1,
+    ) -> Result:
+        """Run whole sequences, and return their outputs and final state.
+
+        Parameters
+        ----------
+        x : array_like
+            A batch in `layout`, or one sequence of shape (steps, *frame).
+        state : State or dict, optional
+            Where to start; left unchanged. `initial_state` by default.
+        max_ts_length : int or array_like of shape (batch,), optional
+            Each row's length. Later frames are never read, and their outputs are zero.
+        mask : boolean array_like, optional
+            Shaped like `x` without its features. A row skips the frames marked False.
+        layout : {"TNS", "NTS", "NST"}, optional
+            `self.layout` by default.
+        threads : int
+            The most threads to use. The result does not depend on it.
+        """
+        graph, dtype = self._graph, self.dtype
+        call = Sequences(graph.inputs, x, layout, self._layout, max_ts_length, mask, dtype)
+        lines = self._state_layout.pack(state, None if call.batch is None else call.rows)
+        results, frames = {}, call.inputs
+        for port in graph.outputs:
+            results[port.name], written = call.new_output(port, port.value in self._collapsed, dtype)
+            frames.append(written)
+        self._plan.run(frames, lines, call.steps, call.lengths, call.mask, as_count("threads", threads))
+        y = results if len(results) > 1 else results[port.name]
+        return Result(y, self._state_layout.unpack(lines, call.batch is not None))
+
+    def vjp(
+        self,
+        x: Any,
+        state: Mapping[str, Any] | None = None,
+        max_ts_length: Any = None,
+        mask: Any = None,
+        layout: str | None = None,
+        threads: int = 1,
+    ) -> tuple[Result, Callable[..., Gradients]]:
+        """Run as `run` does, and also return `pullback(dy, dstate=None)`, which gives the gradients."""
+        raise NotImplementedError("vjp needs a model made of layers; an imported graph only runs forward.")
+
+    def stream(
+        self, batch: int | None = None, *, state: Mapping[str, Any] | None = None, threads: int = 1, carry: bool = False
+    ) -> Stream:
+        """Open a stream, whose frames have a leading axis of `batch` rows if that is given.
+
+        `carry=True` lets a model that ends in `Last` stream, with an output for every frame.
+        """
+        return Stream(self._open(carry), batch, state, threads)
+
+    def why_not_stream(self, carry: bool = False) -> str | None:
+        """The reason why `stream` would refuse this model, or None."""
+        for node in self._graph.nodes:
+            if node.options.get("reverse"):
+                return f"{node.name} reads its input backwards, so it needs frames that have not arrived. Use run()."
+        for node in self._graph.nodes:
+            if node.op == "last" and not (carry or node.options.get("carry")):
+                return (
+                    f"{node.name} keeps only a window's last step, so the model was trained on windows from a fresh "
+                    "state. Use run() on each window, or stream(carry=True) to carry the state on regardless."
+                )
+        return None
+
+    def _open(self, carry: bool) -> Runner:
+        if reason := self.why_not_stream(carry):
+            raise ValueError(f"This model cannot stream: {reason}")
+        return self._runner
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self._build_graph()
+
+    @cached_property
+    def _collapsed(self) -> set[int]:
+        return collapsed_values(self._graph)
+
+    @cached_property
+    def _state_layout(self) -> StateLayout:
+        return StateLayout(self._graph, self.dtype)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return compile_graph(self._graph, self._precision)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        plan = compile_graph(frame_by_frame(self._graph), self._precision) if self._collapsed else self._plan
+        return Runner(self, plan, self._graph.inputs, self._graph.outputs, self._state_layout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed weights are particular to this processor, so they are left out and rebuilt."""
+        cached = {name for name in self.__dict__ if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in self.__dict__.items() if name not in cached}
