@@ -23,6 +23,7 @@ INSTRUCTION_SETS = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+    INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
 if os.environ.get("RNNSTREAM_BUILD_PORTABLE16"):
     INSTRUCTION_SETS["portable16"] = ["-DRS_PORTABLE_BYTES=64", "-Wno-psabi", "-O1"]
 
@@ -62,6 +63,7 @@ extensions = [
     kernel_build(f"{name}_{precision}", [*flags, *defines])
     for precision, defines in (("float32", []), ("float64", ["-DRS_DOUBLE"]))
     for name, flags in INSTRUCTION_SETS.items()
+    if (name, precision) != ("avx512vnni", "float64")  # VNNI serves int16 only
 ]
 extensions += [
     extension(".".join(source.with_suffix("").parts), source, ["-O2"])

@@ -11,6 +11,8 @@ from benchmarks.timing import peak_rate
 SECTIONS = {
     "layers": ("layers", ()),
     "odd": ("layers", (True,)),
+    "training": ("training", ()),
+    "ops": ("ops", ()),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -16,8 +16,8 @@ from rnnstream.graph.compile import compile_graph
 from rnnstream.graph.frame import Formula, Graph, Port, View, whole
 from rnnstream.graph.steps import coded
 
-# Packing a matrix takes about as long as BLAS loses on this many frames.
-FEWEST_FRAMES_TO_PACK = 4
+# From this many steps on, packing a cell's matrices once beats reading them in place at each step.
+FEWEST_STEPS_TO_PACK = 6
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Frames:
     @property
     def form(self) -> str:
         """How to hold a matrix that serves this call alone."""
-        return "packed" if self.steps * self.rows >= FEWEST_FRAMES_TO_PACK else "plain"
+        return "packed" if self.steps >= FEWEST_STEPS_TO_PACK else "plain"
 
     @property
     def ragged(self) -> bool:
@@ -116,6 +116,14 @@ class Frames:
         y, state = np.empty((self.steps, self.rows, result.width), self.dtype), np.empty((self.rows, 0), self.dtype)
         compile_graph(graph, self.dtype.name).run([x, y], state, self.steps, self.lengths, self.mask, self.threads)
         return y
+
+
+def advance(
+    cell: Cell, frames: Frames, x: Array, state: Array, out: Array | None = None, gates: bool = False
+) -> list[Array]:
+    """Run a cell, updating `state` in place. Return its output, in `out` if given, and its gates if asked."""
+    outputs = [cell.output_size if out is None else out, *[cell.gates_size] * gates]
+    return frames.sweep(Recur(cell, 0, 1, 0, gates=2 if gates else None), [x], outputs, state)
 
 
 class Recording(NamedTuple):

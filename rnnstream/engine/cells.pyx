@@ -30,8 +30,11 @@ cdef class Cell:
     cdef int setup(self, Py_ssize_t n_gates, w_x, bias, str form, bint backward, tuple activations) except -1:
         cdef Py_ssize_t gate
         self.form, self.backward = form, backward
-        self.w_x = self.matrix(w_x, bias)
-        self.input_size, self.product_size = (<cnp.ndarray>w_x).shape[0], (<cnp.ndarray>w_x).shape[1]
+        if isinstance(w_x, tuple):
+            self.w_x_rest, self.product_size = self.matrix(w_x[1], bias[1]), w_x[1].shape[1]
+            w_x, bias = w_x[0], bias[0]
+        self.w_x, self.input_size = self.matrix(w_x, bias), (<cnp.ndarray>w_x).shape[0]
+        self.product_size += (<cnp.ndarray>w_x).shape[1]
         self.itemsize, self.kernels = self.w_x.itemsize, kernels_for(self.w_x.itemsize)
         self.gates.width = self.output_size = self.state_size = self.product_size // n_gates
         self.tape_size = self.dp_size = self.product_size
@@ -48,8 +51,20 @@ cdef class Cell:
     cdef Matrix matrix(self, w, bias):
         cdef Matrix matrix = Matrix(w.T, None, self.form) if self.backward else Matrix(w, bias, self.form)
         self.multiply_adds += matrix.depth * matrix.width
-        self.rounded_size = max(self.rounded_size, matrix.rounded_size)
+        self.staging_size = max(self.staging_size, matrix.staging_size)
         return matrix
+
+    cdef void project(self, Rows x, Py_ssize_t count, Rows p, const Workspace* work) noexcept nogil:
+        """Compute the input product, p, for any number of steps at once."""
+        self.w_x.multiply(x, count, p, work)
+        if self.w_x_rest is not None:
+            self.w_x_rest.multiply(x, count, from_byte(p, self.w_x.width * self.itemsize), work)
+
+    cdef void project_back(self, Rows dp, Py_ssize_t count, Rows dx, const Workspace* work) noexcept nogil:
+        # Only the SRU, which has no recurrent product, has already left a share of the gradient in dx.
+        self.w_x.add_product(dp, count, dx if self.w_h is None else no_rows(), dx, work)
+        if self.w_x_rest is not None:
+            self.w_x_rest.add_product(from_byte(dp, self.w_x.depth * self.itemsize), count, dx, dx, work)
 
     cdef void recall(self, Batch* batch, const Workspace* work) noexcept nogil:
         """Compute the recurrent product, q. It needs no input, so it may come before the input product."""
@@ -70,7 +85,6 @@ cdef class LstmCell(Cell):
     """`order` gives the blocks of i, f, g and o. `peepholes` is three vectors, for i, f and o."""
 
     cdef Matrix projection
-    cdef object peepholes
 
     def __init__(
         self, w_x, w_h, bias, str form, bint backward=False, tuple activations=(SIGMOID, TANH, TANH), peepholes=None,
@@ -79,7 +93,7 @@ cdef class LstmCell(Cell):
     ):
         cdef Py_ssize_t gate
         self.setup(4, w_x, bias, form, backward, activations)
-        self.w_h, self.peepholes = self.matrix(w_h, None), peepholes
+        self.w_h, self.held = self.matrix(w_h, None), peepholes
         for gate in range(4):
             self.gates.offset[gate] = order[gate] * self.gates.width
         if peepholes is not None:
@@ -121,22 +135,24 @@ cdef class LstmCell(Cell):
 
 @cython.final
 cdef class GruCell(Cell):
-    """`w_h` is one matrix or, with the reset first, the gates' and the candidate's. `recurrent_bias` covers both."""
+    """With the reset first, each of `w_x`, `w_h` and `bias` may be a pair: the gates' part and the candidate's."""
 
     cdef Matrix w_candidate  # None where one product serves all three blocks
 
     def __init__(
         self, w_x, w_h, bias, str form, bint backward=False, tuple activations=(SIGMOID, TANH, TANH),
-        recurrent_bias=None, bint reset_after=True, double gate_clip=0,
+        candidate_bias=None, bint reset_after=True, double gate_clip=0,
     ):
         self.setup(3, w_x, bias, form, backward, activations)
         cdef Py_ssize_t split = 2 * self.gates.width
         if reset_after and not backward:
-            self.w_h = self.matrix(w_h, recurrent_bias)
+            self.w_h = self.matrix(w_h, None)
         else:
             w_gates, w_candidate = w_h if isinstance(w_h, tuple) else (w_h[:, :split], w_h[:, split:])
             self.w_h = self.matrix(w_gates, None)
-            self.w_candidate = self.matrix(w_candidate, None if recurrent_bias is None else recurrent_bias[split:])
+            self.w_candidate = self.matrix(w_candidate, None)
+        if candidate_bias is not None:
+            self.held, self.gates.bias = candidate_bias, cnp.PyArray_BYTES(candidate_bias)
         self.tape_size = self.dp_size = 4 * self.gates.width
         self.gates_size = self.product_size
         self.gates.reset_after, self.gates.gate_clip = reset_after, gate_clip
@@ -166,10 +182,10 @@ cdef class GruCell(Cell):
 
 @cython.final
 cdef class SruCell(Cell):
-    """`bias` covers all three blocks."""
-
     def __init__(self, w, bias, str form, bint backward=False):
-        self.setup(3, w, bias, form, backward, (SIGMOID, TANH, TANH))
+        self.setup(3, w, None, form, backward, (SIGMOID, TANH, TANH))
+        if bias is not None:
+            self.held, self.gates.bias = bias, cnp.PyArray_BYTES(bias)
         self.tape_size, self.gates_size = 5 * self.gates.width, self.gates.width
 
     cdef void recall(self, Batch* batch, const Workspace* work) noexcept nogil:

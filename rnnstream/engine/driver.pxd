@@ -36,7 +36,7 @@ cdef class Pass:
     cdef tuple steps, constants
     cdef Value* values
     cdef Part* state_parts
-    cdef Py_ssize_t n_values, n_parts, itemsize, state_size, values_size, frame_size, fixed_size, rounded_size
+    cdef Py_ssize_t n_values, n_parts, itemsize, state_size, values_size, frame_size, fixed_size, staging_size
     cdef bint reverse, collapsed
     cdef readonly Py_ssize_t cost, capacity
 

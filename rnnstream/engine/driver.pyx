@@ -75,7 +75,7 @@ cdef class Pass:
         for step in steps:
             self.cost += step.cost
             spare_size = max(spare_size, whole_lines(step.spare_size))
-            self.rounded_size = max(self.rounded_size, whole_lines(step.rounded_size))
+            self.staging_size = max(self.staging_size, whole_lines(step.staging_size))
         self.frame_size = self.values_size + spare_size
         self.capacity = max(1, min(<Py_ssize_t>MOST_FRAMES, CACHE_SHARE // (self.frame_size + 1)))
         if self.cost > 16 * self.frame_size:
@@ -90,7 +90,7 @@ cdef class Pass:
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept nogil:
         rows = min(rows, self.capacity)
         cdef Py_ssize_t frames = min(min(steps, self.capacity) * rows, self.capacity) + self.collapsed * rows
-        return self.fixed_size + self.rounded_size + rows * self.state_size + frames * self.frame_size
+        return self.fixed_size + self.staging_size + rows * self.state_size + frames * self.frame_size
 
     cdef void run(self, Call* call, Py_ssize_t first, Py_ssize_t count, Scratch* scratch) noexcept nogil:
         """Run `count` rows, at most `capacity`, from row `first` on."""
@@ -100,7 +100,7 @@ cdef class Pass:
         cdef Span span = Span(left - 1 if self.reverse else 0, -1 if self.reverse else 1, live, True)
         cdef Chunk chunk
         chunk.values, chunk.failed = <Rows*>(live + MOST_FRAMES), False
-        chunk.work.rounded = scratch.data + self.fixed_size
+        chunk.work.staging = scratch.data + self.fixed_size
         while left:
             chunk.rows = 0
             for row in range(first, first + count):
@@ -115,7 +115,7 @@ cdef class Pass:
             if chunk.rows:
                 span.adjacent = live[chunk.rows - 1] - live[0] == chunk.rows - 1
                 chunk.work.backwards = scratch.backwards
-                self.run_chunk(call, span, &chunk, chunk.work.rounded + self.rounded_size)
+                self.run_chunk(call, span, &chunk, chunk.work.staging + self.staging_size)
                 scratch.backwards ^= chunk.steps & 1
             if chunk.rows < count:
                 for row in range(first, first + count):

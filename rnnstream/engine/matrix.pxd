@@ -4,12 +4,12 @@ from rnnstream.kernels.table cimport Kernels, Packed, Rows
 
 cdef struct Workspace:
     char* spare  # private to the running step
-    char* rounded  # for an int16 product's left factor
+    char* staging  # for an int16 product's left factor, or a slice of a plain matrix
     bint backwards  # which way to walk the weights
 
 
 cdef class Matrix:
-    cdef readonly Py_ssize_t depth, width, itemsize, rounded_size
+    cdef readonly Py_ssize_t depth, width, itemsize, staging_size
     cdef const Kernels* kernels
     cdef Packed packed
     cdef Factor plain
@@ -19,7 +19,8 @@ cdef class Matrix:
 
     cdef void multiply(self, Rows a, Py_ssize_t count, Rows out, const Workspace* work) noexcept nogil
     cdef void add_product(self, Rows a, Py_ssize_t count, Rows start, Rows out, const Workspace* work) noexcept nogil
+    cdef void add_product_by_slices(self, Rows a, Py_ssize_t count, Rows start, Rows out, char* memory) noexcept nogil
 
 
 cdef GemmFunction blas_gemm() except NULL
-cdef Py_ssize_t strip_stride(const Kernels* kernels, Py_ssize_t depth) noexcept nogil
+cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil

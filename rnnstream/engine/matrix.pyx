@@ -8,12 +8,15 @@ cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from rnnstream.engine.gemm cimport Gemm
-from rnnstream.kernels.table cimport kernels_for, no_rows, rows_at
+from rnnstream.kernels.table cimport from_byte, kernels_for, no_rows, rows_at
 
 cnp.import_array()
 
 cdef enum:
     ROUNDED_ROWS = 96  # the kernels' BLOCK
+    # From this many rows on, packing a slice of a plain matrix and using it at once beats BLAS.
+    FEWEST_ROWS_TO_PACK = 3
+    SLICE = 64
 
 cdef GemmFunction loaded_gemm = NULL
 
@@ -26,9 +29,8 @@ cdef GemmFunction blas_gemm() except NULL:
     return loaded_gemm
 
 
-cdef Py_ssize_t strip_stride(const Kernels* kernels, Py_ssize_t depth) noexcept nogil:
-    """An odd number of cache lines, so that the strips of a tile fall into different cache sets."""
-    return ((depth * kernels.lanes * kernels.itemsize + 63) // 64 | 1) * 64
+cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
+    return depth * ((width + kernels.lanes - 1) // kernels.lanes * kernels.lanes) * kernels.itemsize
 
 
 cdef bint worth_rounding(Py_ssize_t depth, Py_ssize_t width) noexcept:
@@ -39,10 +41,10 @@ cdef bint worth_rounding(Py_ssize_t depth, Py_ssize_t width) noexcept:
 def round_to_int16(w):
     """Return the rows of `w` as int16 pairs in float32's clothing, and each column's scale.
 
-    A column is scaled as the kernels scale a row: no element passes 32767, nor the norm 2^15.5.
+    No element passes 32767, and no column's norm 2^16.
     """
     w = np.pad(w.astype(np.float64), ((0, len(w) % 2), (0, 0)))
-    scales = np.maximum(np.abs(w).max(0) / 32767, np.linalg.norm(w, axis=0) / (46300 - 0.5 * len(w) ** 0.5))
+    scales = np.maximum(np.abs(w).max(0) / 32767, np.linalg.norm(w, axis=0) / (65500 - 0.5 * len(w) ** 0.5))
     scales = np.maximum(scales, 1e-37).astype(np.float32)
     with np.errstate(invalid="ignore"):
         rounded = np.rint(np.clip(w / scales, -32767, 32767)).astype(np.int16)
@@ -53,7 +55,7 @@ def round_to_int16(w):
 cdef class Matrix:
     """`w` is [depth, width], aligned, float32 or float64; `bias` is contiguous and of the same type.
 
-    `form` is "packed", "int16" or "plain". A plain matrix goes through BLAS and reads `w` in place
+    `form` is "packed", "int16" or "plain". A plain matrix reads `w` in place at every call
     where it can, so it sees later changes. The bias is always read in place.
     """
 
@@ -69,14 +71,15 @@ cdef class Matrix:
                 w = w.copy()
             self.plain.lines = rows_at(cnp.PyArray_BYTES(w), w.strides[self.plain.transposed])
             self.owned = (w, bias)
+            if self.itemsize == 4 and not BLAS_ONLY:
+                self.staging_size = packed_size(self.kernels, self.depth, SLICE)
             return
         if form == "int16" and worth_rounding(self.depth, self.width):
             w, scales = round_to_int16(w)
             self.packed.scales = cnp.PyArray_BYTES(scales)
-            self.rounded_size = ROUNDED_ROWS * 2 * (self.depth + self.kernels.lanes)
+            self.staging_size = ROUNDED_ROWS * 2 * (self.depth + self.kernels.lanes)
         self.packed.depth, self.packed.width = w.shape[0], self.width
-        self.packed.stride = strip_stride(self.kernels, w.shape[0])
-        memory = np.empty((self.width + self.kernels.lanes - 1) // self.kernels.lanes * self.packed.stride + 64, "u1")
+        memory = np.empty(packed_size(self.kernels, w.shape[0], self.width) + 64, "u1")
         self.packed.data = <char*>((<size_t>cnp.PyArray_BYTES(memory) + 63) // 64 * 64)
         self.kernels.pack(&self.packed, rows_at(cnp.PyArray_BYTES(w), w.strides[0]), w.strides[1])
         self.packed.depth = self.depth
@@ -90,9 +93,25 @@ cdef class Matrix:
         """out = a @ w + start, where `start` may be absent, or `out` itself."""
         cdef Gemm job
         if not self.gemm:
-            self.kernels.product(&self.packed, a, count, start, out, work.backwards, work.rounded)
+            self.kernels.product(&self.packed, a, count, start, out, work.backwards, work.staging)
+            return
+        if self.staging_size and count >= FEWEST_ROWS_TO_PACK:
+            self.add_product_by_slices(a, count, start, out, work.staging)
             return
         if start.data and start.data != out.data:
             self.kernels.copy(start, out, count, self.width)
         job = Gemm(self.itemsize, count, self.width, self.depth, Factor(a, False), self.plain, out, start.data != NULL)
         self.gemm(&job)
+
+    cdef void add_product_by_slices(self, Rows a, Py_ssize_t count, Rows start, Rows out, char* memory) noexcept nogil:
+        cdef Py_ssize_t first, line = self.plain.lines.stride
+        cdef Py_ssize_t column_stride = line if self.plain.transposed else self.itemsize
+        cdef Rows source = rows_at(self.plain.lines.data, self.itemsize if self.plain.transposed else line)
+        cdef Packed part
+        for first from 0 <= first < self.width by SLICE:
+            part = Packed(memory, self.depth, min(<Py_ssize_t>SLICE, self.width - first), NULL)
+            self.kernels.pack(&part, from_byte(source, first * column_stride), column_stride)
+            self.kernels.product(
+                &part, a, count, from_byte(start, first * self.itemsize) if start.data else start,
+                from_byte(out, first * self.itemsize), False, NULL,
+            )

@@ -20,7 +20,7 @@ cdef class CellStep(Step):
 
     cdef int hold(self, Cell cell, live, Py_ssize_t rows_per_frame) except -1:
         self.setup(cell.itemsize, rows_per_frame * (cell.multiply_adds + STEP_COST))
-        self.cell, self.live, self.rounded_size = cell, self.operand(live), cell.rounded_size
+        self.cell, self.live, self.staging_size = cell, self.operand(live), cell.staging_size
         self.p_stride = (cell.product_size + 15) // 16 * 16 * cell.itemsize
         self.spare_size = rows_per_frame * (self.p_stride + cell.spare_size)
         return 0
@@ -78,10 +78,10 @@ cdef class Recur(CellStep):
         if chunk.steps == 1 and work.backwards and not (live.data or tape.data):
             # The last step ended in the recurrent weights, so they are the ones still in cache.
             self.cell.recall(&batch, &work)
-            self.cell.w_x.multiply(batch.x, frames, batch.p, &work)
+            self.cell.project(batch.x, frames, batch.p, &work)
             self.cell.update(&batch, &work)
             return
-        self.cell.w_x.multiply(batch.x, frames, batch.p, &work)
+        self.cell.project(batch.x, frames, batch.p, &work)
         for _ in range(chunk.steps):
             if tape.data:
                 self.kernels.copy(batch.state, tape, rows, self.cell.state_size)
@@ -121,8 +121,7 @@ cdef class Unwind(CellStep):
             batch.dp, batch.dx = from_row(dp, t * rows), from_row(dx, t * rows)
             self.cell.retreat(&batch, &work)
             work.backwards = not work.backwards
-        # Only the SRU, which has no recurrent product, has already left a share of the gradient in dx.
-        self.cell.w_x.add_product(dp, chunk.steps * rows, dx if self.cell.w_h is None else no_rows(), dx, &work)
+        self.cell.project_back(dp, chunk.steps * rows, dx, &work)
 
 
 @cython.final
@@ -166,7 +165,7 @@ cdef class Scan(CellStep):
         cdef Rows p = rows_at(work.spare, self.p_stride)
         cdef Batch batch
         work.spare += rows * length * self.p_stride
-        self.cell.w_x.multiply(rows_at(x, x_size), rows * length, p, &work)
+        self.cell.project(rows_at(x, x_size), rows * length, p, &work)
         batch.count, batch.state = rows, rows_at(state, self.cell.state_size * self.itemsize)
         batch.tape, batch.gates = no_rows(), no_rows()
         for i in range(length):
@@ -230,7 +229,7 @@ cdef class Loop(Step):
     ):
         self.setup(itemsize, sum([step.cost for step in steps]) + size)
         self.spare_size = max([step.spare_size for step in steps], default=0)
-        self.rounded_size = max([step.rounded_size for step in steps], default=0)
+        self.staging_size = max([step.staging_size for step in steps], default=0)
         self.steps, self.values, self.memory, self.update = steps, values, memory, update
         self.state, self.size = state * itemsize, size
 

@@ -10,7 +10,7 @@ from libc.stdint cimport int32_t
 
 from rnnstream.engine.cells cimport formula_of
 from rnnstream.engine.gemm cimport Factor, Gemm, GemmFunction
-from rnnstream.engine.matrix cimport Matrix, blas_gemm, strip_stride
+from rnnstream.engine.matrix cimport Matrix, blas_gemm, packed_size
 from rnnstream.kernels.table cimport Formula, Function, Moves, Packed, Reduction, from_row, kernels_for, rows_at
 
 cnp.import_array()
@@ -78,7 +78,7 @@ cdef class Product(Rowwise):
 
     def __init__(self, a, Py_ssize_t out, Matrix matrix not None, activation):
         self.connect(a, None, out, matrix.width, matrix.itemsize, matrix.depth * matrix.width)
-        self.matrix, self.activation, self.rounded_size = matrix, formula_of(activation), matrix.rounded_size
+        self.matrix, self.activation, self.staging_size = matrix, formula_of(activation), matrix.staging_size
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
         self.matrix.multiply(a, count, out, &chunk.work)
@@ -99,10 +99,10 @@ cdef class PairProduct(Rowwise):
         if BLAS_ONLY or itemsize == 8:
             self.gemm = blas_gemm()
         else:
-            self.spare_size = (self.n // self.kernels.lanes + 1) * strip_stride(self.kernels, depth)
+            self.spare_size = packed_size(self.kernels, depth, self.n)
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
-        cdef Packed packed = Packed(chunk.work.spare, self.k, self.n, strip_stride(self.kernels, self.k), NULL)
+        cdef Packed packed = Packed(chunk.work.spare, self.k, self.n, NULL)
         cdef Gemm job
         cdef Rows left, right, result
         cdef Py_ssize_t i

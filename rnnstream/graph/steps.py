@@ -34,14 +34,13 @@ def make_cell(
     """`arrays` have the cell's dtype. `form` is as for `Matrix`."""
     w_x, bias = arrays["w_x"], arrays.get("bias")
     if kind == "sru":
-        return cells.SruCell(w_x, _padded(bias, w_x.shape[1]), form, backward)
+        return cells.SruCell(w_x, bias, form, backward)
     common = (w_x, arrays["w_h"], bias, form, backward, tuple(map(coded, options["activations"])))
     gate_clip = options.get("gate_clip", 0)
     if kind == "rnn":
         return cells.RnnCell(*common, gate_clip)
     if kind == "gru":
-        recurrent_bias = _padded(arrays.get("candidate_bias"), w_x.shape[1])
-        return cells.GruCell(*common, recurrent_bias, options["reset_after"], gate_clip)
+        return cells.GruCell(*common, arrays.get("candidate_bias"), options["reset_after"], gate_clip)
     peepholes = arrays["peepholes"].reshape(3, -1) if "peepholes" in arrays else None
     return cells.LstmCell(
         *common,
@@ -51,11 +50,6 @@ def make_cell(
         gate_clip=gate_clip,
         coupled=options.get("coupled", False),
     )
-
-
-def _padded(bias: Array | None, size: int) -> Array | None:
-    """A bias for the last gates only, with zeros for the first."""
-    return None if bias is None else np.concatenate([np.zeros(size - bias.size, bias.dtype), bias.reshape(-1)])
 
 
 def _copies(node: Node, itemsize: int) -> list[steps.Step]:

@@ -11,10 +11,11 @@ from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Sequential
 from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm
-from rnnstream.layers.recurrent import GRU, LSTM, RNN
+from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
 
 RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "Sigmoid": "sigmoid", "Softsign": "softsign"}
+MATRICES = {"weight_ih": "w_x", "weight_hh": "w_h", "weight_hr": "projection"}
 IGNORED = ("Identity", "Dropout", "Dropout1d", "AlphaDropout")
 
 
@@ -75,6 +76,10 @@ def _from_module(module: Any, dtype: Any, layouts: set[str]) -> list[Layer]:
         if hasattr(module, "batch_first"):
             layouts.add("NTS" if module.batch_first else "TNS")
         layers = _recurrent_stack(weights, getattr(module, "nonlinearity", None), dtype)
+    elif name == "SRU":
+        layouts.add("NTS" if module.batch_first else "TNS")
+        parts = [(weights.take(f"weight_l{k}"), weights.take(f"bias_l{k}")) for k in range(module.num_layers)]
+        layers = [SRU(w, bias, dtype=dtype) for w, bias in parts]
     else:
         layers = [_simple_module(name, module, weights, dtype)]
     weights.check_all_used()
@@ -170,7 +175,7 @@ def _recurrent_stack(weights: _Weights, nonlinearity: str | None, dtype: Any) ->
 
     def direction(suffix: str) -> Layer:
         parts = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * biased + ["weight_hr"] * projected
-        return recurrent_layer({part: weights.take(part + suffix) for part in parts}, nonlinearity, dtype)
+        return _recurrent_layer({part: weights.take(part + suffix) for part in parts}, nonlinearity, dtype)
 
     if not numbers:
         return [direction("")]
@@ -179,28 +184,30 @@ def _recurrent_stack(weights: _Weights, nonlinearity: str | None, dtype: Any) ->
     return [direction(f"_l{k}") for k in range(max(numbers) + 1)]
 
 
-def recurrent_layer(arrays: Mapping[str, Array], nonlinearity: str | None, dtype: Any) -> Layer:
-    """One direction of one layer, from PyTorch's arrays without their suffix."""
-    w_x, w_h = arrays["weight_ih"].T, arrays["weight_hh"].T
-    projection = arrays["weight_hr"].T if "weight_hr" in arrays else None
-    bias = recurrent_bias = None
+def cell_arrays(arrays: Mapping[str, Array], gru: bool) -> dict[str, Array]:
+    """One direction's arrays under our names, from PyTorch's without their suffix."""
+    ours = {name: arrays[theirs].T for theirs, name in MATRICES.items() if theirs in arrays}
     if "bias_ih" in arrays:
-        bias, recurrent_bias = arrays["bias_ih"], arrays["bias_hh"]
-        if bias.shape != recurrent_bias.shape:
-            raise ValueError(f"bias_ih and bias_hh differ in shape: {bias.shape} and {recurrent_bias.shape}.")
-    units = len(w_h if projection is None else projection) if w_h.ndim == 2 else 0
-    gates = w_h.shape[1] / units if units else 0
-    if gates == 3 and bias is not None and recurrent_bias is not None:
-        # The reset gate scales the candidate's recurrent bias, so that part cannot join the other.
-        merged = np.concatenate([bias[: 2 * units] + recurrent_bias[: 2 * units], bias[2 * units :]])
-        return GRU(w_x, w_h, merged, candidate_bias=recurrent_bias[2 * units :], dtype=dtype)
-    bias = None if bias is None else bias + recurrent_bias
-    if gates == 4:
-        return LSTM(w_x, w_h, bias, projection=projection, dtype=dtype)
-    if gates == 3:
-        return GRU(w_x, w_h, dtype=dtype)
+        ours["bias"] = arrays["bias_ih"] + arrays["bias_hh"]
+        if gru:
+            # The reset gate scales the candidate's recurrent bias, so that part cannot join the other.
+            candidate = slice(2 * len(ours["w_h"]), None)
+            ours["bias"][candidate], ours["candidate_bias"] = arrays["bias_ih"][candidate], arrays["bias_hh"][candidate]
+    return ours
+
+
+def _recurrent_layer(arrays: Mapping[str, Array], nonlinearity: str | None, dtype: Any) -> Layer:
+    shapes = {name: array.shape for name, array in arrays.items()}
+    if any(len(shape) != (2 if name in MATRICES else 1) or 0 in shape for name, shape in shapes.items()) or (
+        shapes.get("bias_ih") != shapes.get("bias_hh")
+    ):
+        raise ValueError(f"These shapes belong to no LSTM, GRU or RNN: {shapes}.")
+    gates = shapes["weight_hh"][0] / shapes.get("weight_hr", shapes["weight_hh"])[1]
+    ours: dict[str, Any] = cell_arrays(arrays, gates == 3)
+    if gates == 4 or "weight_hr" in arrays:
+        return LSTM(**ours, dtype=dtype)
     if gates != 1:
-        raise ValueError(f"weight_hh of shape {w_h.T.shape} belongs to no LSTM, GRU or RNN.")
+        return GRU(**ours, dtype=dtype)
     if nonlinearity is None:
         raise ValueError('A state dict does not record an RNN\'s activation. Pass nonlinearity="tanh" or "relu".')
-    return RNN(w_x, w_h, bias, act=nonlinearity, dtype=dtype)
+    return RNN(**ours, act=nonlinearity, dtype=dtype)

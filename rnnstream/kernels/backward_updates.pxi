@@ -25,7 +25,8 @@ cdef inline void lstm_backward_units(
     cdef LstmValues v
     v.a_i, v.a_f = get(tape, n), get(tape + width, n)
     v.a_g, v.a_o = get(tape + 2 * width, n), get(tape + 3 * width, n)
-    lstm_values(&v, cell, c_last, j, n, plain)
+    lstm_memory(&v, cell, c_last, j, n, plain)
+    lstm_output(&v, cell, j, n, plain)
     if cell.projected:
         put(dp + 5 * width, v.o * v.h, n)
     else:

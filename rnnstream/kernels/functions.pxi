@@ -62,11 +62,11 @@ cdef inline vec exact_sigmoid(vec x) noexcept nogil:
     return splat(1) / (splat(1) + exponential(-x, False))
 
 
-cdef inline vec quartic(vec s, double k, double c1, double c2, double c3, double c4) noexcept nogil:
-    """1 + c1 (k s) + ... + c4 (k s)^4, grouped to keep the dependency chain short."""
-    cdef vec square = s * s
-    cdef vec high = muladd(square, splat(c4 * k * k * k * k), muladd(s, splat(c3 * k * k * k), splat(c2 * k * k)))
-    return muladd(square, high, muladd(s, splat(c1 * k), splat(1)))
+cdef inline vec quartic(vec s, double k, double c0, double c1, double c2, double c3, double c4) noexcept nogil:
+    """c0 (1 + c1 (k s) + ... + c4 (k s)^4), grouped to keep the dependency chain short."""
+    cdef vec square = s * s, middle = muladd(s, splat(c0 * c3 * k * k * k), splat(c0 * c2 * k * k))
+    cdef vec high = muladd(square, splat(c0 * c4 * k * k * k * k), middle)
+    return muladd(square, high, muladd(s, splat(c0 * c1 * k), splat(c0)))
 
 
 cdef inline vec rational_tanh(vec x, const double k) noexcept nogil:
@@ -76,9 +76,9 @@ cdef inline vec rational_tanh(vec x, const double k) noexcept nogil:
     """
     x = clamp(x, -8.112109375 / k, 8.112109375 / k)
     cdef vec s = x * x
-    cdef vec p = quartic(s, k * k, 0.134559378, 0.00358543335, 2.21364135e-05, 1.56050444e-08)
-    cdef vec q = quartic(s, k * k, 0.467892677, 0.0262163989, 0.000343446067, 8.66651703e-07)
-    return x * splat(k * k) * p / q
+    cdef vec p = quartic(s, k * k, k * k, 0.134559378, 0.00358543335, 2.21364135e-05, 1.56050444e-08)
+    cdef vec q = quartic(s, k * k, 1, 0.467892677, 0.0262163989, 0.000343446067, 8.66651703e-07)
+    return x * p / q
 
 
 # Gates need only absolute accuracy. A model's outputs take the exact forms, which stay in range

@@ -1,73 +1,86 @@
 # Matrix products on packed weights.
 #
 # Every output is the sum of its terms from first to last, whichever tile computes it. That is why
-# a row's bits do not depend on the batch around it.
+# a row's bits do not depend on the batch around it. A strip is a column of vectors.
 
 cdef enum:
     TALL = 6  # rows of the tallest tile
     SUMS = REGISTERS * 3 // 4  # registers that a tile may fill with sums
+    PANEL = SUMS // TALL  # strips in a panel; only the last panel may have fewer
     WIDE = 12  # strips of the widest tile
     BLOCK = 96  # rows that share one pass over the weights
+    NEAR = 96 * 1024  # bytes of weights that come mostly from the first-level cache
 
 
 cdef struct Tile:
     Rows a, start, out
-    const char* w
-    Py_ssize_t strip_stride, depth
+    const real* w
+    const char* upcoming  # `depth` cache lines that a later tile will want
+    Py_ssize_t depth
     Py_ssize_t last  # lanes in the last strip
     const real* column_scales
     const real* row_scales
 
 
+cdef inline Py_ssize_t strips_of(const Packed* w) noexcept nogil:
+    return <size_t>(w.width + LANES - 1) // LANES
+
+
+cdef inline Py_ssize_t place_of(Py_ssize_t strip, Py_ssize_t k, Py_ssize_t strips, Py_ssize_t depth) noexcept nogil:
+    """Where row k of a strip lies, in a matrix of `strips` strips."""
+    cdef Py_ssize_t first = strip - strip % PANEL
+    return (first * depth + k * min(<Py_ssize_t>PANEL, strips - first) + strip - first) * LANES
+
+
 cdef void pack(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept nogil:
-    cdef Py_ssize_t first, strip, k, i, n
+    cdef Py_ssize_t first, strip, k, i, n, strips = strips_of(w)
     cdef real* target
     cdef const char* column
     # A band of rows at a time, so that a transposed source is read in whole cache lines.
     for first in range(0, w.depth, 16):
-        for strip in range((w.width + LANES - 1) // LANES):
+        for strip in range(strips):
             n = min(<Py_ssize_t>LANES, w.width - strip * LANES)
-            target = <real*>(w.data + strip * w.stride)
             for k in range(first, min(first + 16, w.depth)):
+                target = <real*>w.data + place_of(strip, k, strips, w.depth)
                 column = source.data + k * source.stride + strip * LANES * item_stride
                 if item_stride == sizeof(real):
-                    store(target + k * LANES, get(<const real*>column, n))
+                    store(target, get(<const real*>column, n))
                 else:
-                    store(target + k * LANES, splat(0))
+                    store(target, splat(0))
                     for i in range(n):
-                        target[k * LANES + i] = (<const real*>(column + i * item_stride))[0]
+                        target[i] = (<const real*>(column + i * item_stride))[0]
 
 
 cdef inline void tile(const Tile* t, const int rows, const int strips, const bint int16) noexcept nogil:
     """out = start + a @ w in registers. The last three arguments are constants wherever this is inlined."""
     cdef vec sums[SUMS]
-    cdef vec factor, w
-    cdef int r, j
-    cdef Py_ssize_t k, n, last = t.last, strip_stride = t.strip_stride
+    cdef ints integer_sums[SUMS]
+    cdef vec w
+    cdef int r, j, i
+    cdef Py_ssize_t k, n, last = t.last, depth = t.depth
     cdef Rows a = t.a, start = t.start, out = t.out
-    cdef const char* weights = t.w
     if rows * strips > SUMS:
         return
-    for j in range(rows * strips):
-        sums[j] = splat(0)
-    for k in range(t.depth):
+    for i in range(rows * strips):
+        sums[i], integer_sums[i] = splat(0), as_ints(splat(0))
+    for k in range(depth):
+        if rows > 3 and strips == PANEL:
+            prefetch(t.upcoming + 64 * k)
         for r in range(rows):
-            factor = splat_pair(row_of(a, r) + k) if int16 else splat(row_of(a, r)[k])
             for j in range(strips):
-                w = load(<const real*>(weights + j * strip_stride) + k * LANES)
+                i, w = r * strips + j, load(t.w + place_of(j, k, strips, depth))
                 if int16:
-                    sums[r * strips + j] = dot_pairs(factor, w, sums[r * strips + j])
+                    integer_sums[i] = dot_pairs(splat_pair(row_of(a, r) + k), as_ints(w), integer_sums[i])
                 else:
-                    sums[r * strips + j] = muladd(factor, w, sums[r * strips + j])
+                    sums[i] = muladd(splat(row_of(a, r)[k]), w, sums[i])
     for r in range(rows):
         for j in range(strips):
-            n = last if j == strips - 1 else LANES
-            w = sums[r * strips + j]
+            i, n = r * strips + j, last if j == strips - 1 else LANES
             if int16:
-                w = to_real(as_bits(w)) * get(t.column_scales + j * LANES, n) * splat(t.row_scales[r])
+                sums[i] = sums_to_real(integer_sums[i]) * get(t.column_scales + j * LANES, n) * splat(t.row_scales[r])
             if start.data:
-                w = w + get(row_of(start, r) + j * LANES, n)
-            put(row_of(out, r) + j * LANES, w, n)
+                sums[i] = sums[i] + get(row_of(start, r) + j * LANES, n)
+            put(row_of(out, r) + j * LANES, sums[i], n)
 
 
 cdef inline void tile_of_height(const Tile* t, const int rows, int strips, const bint int16) noexcept nogil:
@@ -119,7 +132,7 @@ cdef inline void aim(
     Tile* t, const Packed* w, Rows start, Rows out, Py_ssize_t strip, Py_ssize_t strips
 ) noexcept nogil:
     cdef Py_ssize_t offset = strip * LANES * sizeof(real)
-    t.w, t.strip_stride = w.data + strip * w.stride, w.stride
+    t.w = <const real*>(w.data + offset * w.depth)
     t.depth, t.last = w.depth, w.width - (strip + strips - 1) * LANES
     t.start = rows_at(start.data + offset if start.data else NULL, start.stride)
     t.out = rows_at(out.data + offset, out.stride)
@@ -129,62 +142,75 @@ cdef inline void aim(
 cdef inline void multiply_row(
     const Packed* w, Rows a, const real* scales, Rows start, Rows out, bint backwards, const bint int16
 ) noexcept nogil:
-    cdef Py_ssize_t strips, left = (w.width + LANES - 1) // LANES, done = 0
+    # Eight sums hide a multiply-add's latency. Further caches are the tighter limit, and serve one panel best.
+    cdef bint far = LANES * sizeof(real) == 64 and w.depth * w.width * sizeof(real) > NEAR
+    cdef Py_ssize_t i, width, shift = 2 if far else 3, strips = strips_of(w)
+    # The last tile takes the remainder too, unless that is enough for a tile of its own.
+    cdef Py_ssize_t index, last = max(strips - (4 if far else 5), 0) >> shift
     cdef Tile t
     t.a, t.row_scales = a, scales
-    while left:
-        # Eight sums hide the latency of a multiply-add, so avoid leaving a narrow tile for last.
-        strips = left if left <= WIDE else 8
-        left -= strips
-        aim(&t, w, start, out, left if backwards else done, strips)
-        tile_of_one_row(&t, strips, int16)
-        done += strips
+    for i in range(last + 1):
+        index = last - i if backwards else i
+        width = strips - (last << shift) if index == last else 1 << shift
+        aim(&t, w, start, out, index << shift, width)
+        tile_of_one_row(&t, width, int16)
 
 
 cdef inline void multiply_block(
     const Packed* w, Rows a, const real* scales, Py_ssize_t count, Rows start, Rows out, bint backwards,
     const bint int16
 ) noexcept nogil:
-    cdef Py_ssize_t strips, row, rows, left = (w.width + LANES - 1) // LANES, done = 0
-    cdef Py_ssize_t widest = min(4, SUMS // min(count, <Py_ssize_t>TALL))
+    cdef Py_ssize_t i, first, width, row, rows, shift = 2 if PANEL == 4 or count <= 3 else 1
+    cdef Py_ssize_t fetched, last = (strips_of(w) - 1) >> shift, panel_size = w.depth * PANEL * LANES * sizeof(real)
     cdef Tile t
-    while left:
-        strips = min(left, widest) if left != widest + 1 else (left + 1) // 2
-        left -= strips
-        row = 0
+    for i in range(last + 1):
+        first = (last - i if backwards else i) << shift
+        row, fetched, width = 0, 0 if count > 4 * TALL else panel_size, min(strips_of(w) - first, 1 << shift)
         while row < count:
             rows = count - row
             if rows > TALL:
                 rows = TALL if rows >= 2 * TALL else (rows + 1) // 2
             t.a, t.row_scales = from_row(a, row), scales + row if int16 else NULL
-            aim(&t, w, from_row(start, row), from_row(out, row), left if backwards else done, strips)
-            tile_of_shape(&t, rows, strips, int16)
+            aim(&t, w, from_row(start, row), from_row(out, row), first, width)
+            # Where there are enough tiles, the first of each panel share the work of fetching the next.
+            t.upcoming = <const char*>t.w
+            if fetched < panel_size:
+                t.upcoming += fetched + (-panel_size if backwards else panel_size)
+            fetched += 64 * w.depth
+            tile_of_shape(&t, rows, width, int16)
             row += rows
-        done += strips
 
 
-cdef real quantise(const real* x, Py_ssize_t depth, int16_t* target) noexcept nogil:
-    """Round a row to int16 and return its scale, which is NaN if the row is not finite.
+cdef inline real sum_of_squares(const real* x, Py_ssize_t depth, const real factor) noexcept nogil:
+    cdef Py_ssize_t k, whole = depth - depth % LANES
+    cdef vec v = load_part(x + whole, depth - whole) * splat(factor)
+    cdef vec total = v * v
+    for k from 0 <= k < whole by LANES:
+        v = load(x + k) * splat(factor)
+        total = muladd(v, v, total)
+    return across(total, False)
 
-    The rounded row's norm stays under 2^15.5, as do the weight columns', so no sum passes 2^31.
+
+cdef inline void round_rows(Rows a, Py_ssize_t count, Py_ssize_t depth, Rows rounded, real* scales) noexcept nogil:
+    """Round each row to int16 with a norm under 2^15, and give its scale, which is NaN if it is not finite.
+
+    The weight columns' norms are under 2^16, so no sum passes 2^31.
     """
-    cdef Py_ssize_t k
-    cdef vec v, peak = splat(0), squares = splat(0)
-    for k from 0 <= k < depth by LANES:
-        peak = at_least(peak, magnitude(get(x + k, depth - k)))
-    cdef double largest = min(max(across(peak, True), 1e-30), 4e37)
-    cdef vec shrink = splat(1 / largest)
-    for k from 0 <= k < depth by LANES:
-        v = get(x + k, depth - k) * shrink
-        squares = muladd(v, v, squares)
-    cdef double norm = sqrt(across(squares, False))
-    if not norm < INFINITY:
-        return NAN
-    cdef double peak_size = max(across(peak, True) / largest, 1.0)
-    cdef double gain = min(32767 / peak_size, (46300 - 0.5 * sqrt(depth)) / max(norm, 1.0)) / largest
-    for k from 0 <= k < depth by LANES:
-        store_shorts(target + k, nearest(get(x + k, depth - k) * splat(gain)))
-    return 1 / gain
+    cdef Py_ssize_t row, k
+    cdef real step = 1 / (32700 - 0.5 * sqrt(depth)), squares
+    cdef vec gain
+    for row in range(count):
+        squares = sum_of_squares(row_of(a, row), depth, 1)
+        if squares < 1e37:
+            # The floor covers the squares that underflowed, and a row of zeros.
+            scales[row] = lane(root(splat(squares + <real>1e-30)), 0) * step
+        else:
+            squares = sum_of_squares(row_of(a, row), depth, 2.0 ** -80)
+            scales[row] = sqrt(squares) * step * 2.0 ** 80 if squares < INFINITY else NAN
+    for row in range(count):
+        gain = splat(1 / scales[row])
+        for k from 0 <= k < depth by LANES:
+            store_low_halves(<int16_t*>row_of(rounded, row) + k, muladd(get(row_of(a, row) + k, depth - k), gain, rounder()))
 
 
 cdef void float_row(const Packed* w, Rows a, Rows start, Rows out, bint backwards) noexcept nogil:
@@ -199,12 +225,10 @@ cdef void int16_block(
     const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, bint backwards, char* spare
 ) noexcept nogil:
     cdef real scales[BLOCK]
-    cdef Py_ssize_t row
     cdef Rows rounded = rows_at(spare, (w.depth + LANES - 1) // LANES * LANES * sizeof(int16_t))
     cdef Packed pairs = w[0]
     pairs.depth = (w.depth + 1) // 2
-    for row in range(count):
-        scales[row] = quantise(row_of(a, row), w.depth, <int16_t*>row_of(rounded, row))
+    round_rows(a, count, w.depth, rounded, scales)
     if count == 1:
         multiply_row(&pairs, rounded, scales, start, out, backwards, True)
     else:

@@ -50,6 +50,7 @@ typedef int32_t aliased_int __attribute__((may_alias));
 
 PRIMITIVE vec load(const real *p) { return *(const unaligned_vec *)p; }
 PRIMITIVE void store(real *p, vec v) { *(unaligned_vec *)p = v; }
+PRIMITIVE void prefetch(const char *p) { __builtin_prefetch(p, 0, 2); }
 PRIMITIVE vec splat(real s) { return s - (vec){0}; }
 PRIMITIVE real lane(vec v, int i) { return v[i]; }
 PRIMITIVE bits as_bits(vec v) { return (bits)v; }
@@ -59,9 +60,12 @@ PRIMITIVE bits less(vec a, vec b) { return (bits)(a < b); }
 PRIMITIVE bits equal(vec a, vec b) { return (bits)(a == b); }
 PRIMITIVE vec pick(bits m, vec a, vec b) { return (vec)((m & (bits)a) | (~m & (bits)b)); }
 PRIMITIVE vec magnitude(vec v) { return (vec)((bits)v & ~(bits)splat(-0.0)); }
-/* int16 products: each 32-bit lane of a `vec` holds two int16 factors or one int32 sum. */
-PRIMITIVE vec splat_pair(const real *p) { return (vec)(*(const aliased_int *)p - (ints){0}); }
-PRIMITIVE void store_shorts(int16_t *p, vec v) { *(shorts *)p = __builtin_convertvector(__builtin_convertvector(v, bits), shorts); }
+PRIMITIVE vec swap_lanes(vec v, int distance) { vec w; for (int i = 0; i < LANES; i++) w[i] = v[i ^ distance]; return w; }
+/* int16 products: each 32-bit lane holds two int16 factors, or one sum. */
+PRIMITIVE ints splat_pair(const real *p) { return *(const aliased_int *)p - (ints){0}; }
+PRIMITIVE ints as_ints(vec v) { return (ints)v; }
+PRIMITIVE vec sums_to_real(ints sums) { return to_real((bits)sums); }
+PRIMITIVE void store_low_halves(int16_t *p, vec v) { *(shorts *)p = __builtin_convertvector((bits)v, shorts); }
 
 /* at_least and at_most keep a NaN in `v`. */
 #if defined(X86)
@@ -70,18 +74,22 @@ typedef long long longs __attribute__((vector_size(VECTOR_BYTES)));
 PRIMITIVE vec at_least(vec v, vec low) { return X86_REAL(max)(low, v); }
 PRIMITIVE vec at_most(vec v, vec high) { return X86_REAL(min)(high, v); }
 PRIMITIVE vec root(vec v) { return X86_REAL(sqrt)(v); }
-PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + (ints)X86(madd_epi16)((longs)a, (longs)b)); }
+#if defined(__AVX512VNNI__)
+PRIMITIVE ints dot_pairs(ints a, ints b, ints sum) { __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b)); return sum; }
+#else
+PRIMITIVE ints dot_pairs(ints a, ints b, ints sum) { return sum + (ints)X86(madd_epi16)((longs)a, (longs)b); }
+#endif
 #elif defined(NEON)
 #include <arm_neon.h>
 PRIMITIVE vec at_least(vec v, vec low) { return NEON_REAL(vmax)(v, low); }
 PRIMITIVE vec at_most(vec v, vec high) { return NEON_REAL(vmin)(v, high); }
 PRIMITIVE vec root(vec v) { return NEON_REAL(vsqrt)(v); }
-PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)), vmull_high_s16((int16x8_t)a, (int16x8_t)b))); }
+PRIMITIVE ints dot_pairs(ints a, ints b, ints sum) { return sum + vpaddq_s32(vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b)), vmull_high_s16((int16x8_t)a, (int16x8_t)b)); }
 #else
 PRIMITIVE vec at_least(vec v, vec low) { return pick(less(v, low), low, v); }
 PRIMITIVE vec at_most(vec v, vec high) { return pick(less(high, v), high, v); }
 PRIMITIVE vec root(vec v) { for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]); return v; }
-PRIMITIVE vec dot_pairs(vec a, vec b, vec sum) { return (vec)((ints)sum + ((ints)a >> 16) * ((ints)b >> 16) + ((ints)a << 16 >> 16) * ((ints)b << 16 >> 16)); }
+PRIMITIVE ints dot_pairs(ints a, ints b, ints sum) { return sum + (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16); }
 #endif
 
 /* Contraction is off in the build, so this is the only fused operation and every inlined copy rounds alike. */

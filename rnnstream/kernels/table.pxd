@@ -9,6 +9,7 @@ cdef extern from "cpu.h" nogil:
     void set_float_mode(uint64_t mode)
     bint has_avx2()
     bint has_avx512()
+    bint has_vnni()
     bint try_claim(int* flag)
     void release(int* flag)
     long take_ticket(long* counter)
@@ -63,10 +64,9 @@ cdef struct Formula:
 
 
 cdef struct Packed:
-    # A [depth, width] matrix as strips one vector wide, each holding its rows one after another.
+    # A [depth, width] matrix as panels a few vectors wide, each holding its rows one after another.
     char* data
     Py_ssize_t depth, width
-    Py_ssize_t stride  # from strip to strip
     const char* scales  # int16 only: one per column; each packed row is then a pair of rows
 
 
@@ -82,6 +82,7 @@ cdef struct Gates:
     Py_ssize_t offset[4]  # of each gate in a row of products, in elements
     Formula gate, candidate, output
     const char* peepholes[3]  # i, f, o; all or none
+    const char* bias  # optional: the SRU's for f and r, or the GRU's for q_c
     double forget_bias, cell_clip, gate_clip  # a clip of 0 is off
     bint coupled  # LSTM: f = 1 - i
     bint projected  # LSTM: y goes through a projection before it becomes state

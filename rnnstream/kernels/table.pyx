@@ -9,7 +9,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 def available():
     """Return the instruction sets that are built and that this processor has, best first."""
     # "portable16" is the 16-lane code on any processor, which only test builds have.
-    supported = {"avx512": has_avx512(), "avx2": has_avx2(), "baseline": True, "portable16": True}
+    supported = {"avx512vnni": has_vnni(), "avx512": has_avx512(), "avx2": has_avx2(), "baseline": True, "portable16": True}
     return [name for name in supported if supported[name] and find_spec(f"{__package__}.{name}_float32")]
 
 
@@ -32,7 +32,8 @@ cdef const Kernels* loaded[2]
 cdef const Kernels* kernels_for(Py_ssize_t itemsize) except NULL:
     cdef bint double_precision = itemsize == 8
     if not loaded[double_precision]:
-        build = import_module(f"{__package__}.{INSTRUCTION_SET}_float{8 * itemsize}")
+        name = INSTRUCTION_SET.removesuffix("vnni") if double_precision else INSTRUCTION_SET
+        build = import_module(f"{__package__}.{name}_float{8 * itemsize}")
         loaded[double_precision] = <const Kernels*>PyCapsule_GetPointer(build.table, NULL)
     return loaded[double_precision]
 

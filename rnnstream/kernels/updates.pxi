@@ -14,8 +14,10 @@ cdef inline void for_all_units(Units units, const Gates* cell, const void* batch
         for row in range(count):
             for j from 0 <= j < whole by LANES:
                 units(cell, batch, row, j, LANES, True)
-            if whole < width:
-                units(cell, batch, row, whole, width % LANES, True)
+        # A masked store delays loads from the whole vector that it spans, so the tails go apart.
+        if whole < width:
+            for row in range(count):
+                units(cell, batch, row, whole, <size_t>width % LANES, True)
     else:
         for row in range(count):
             for j from 0 <= j < width by LANES:
@@ -46,6 +48,10 @@ cdef inline vec peephole(const Gates* cell, int gate, Py_ssize_t j, Py_ssize_t n
     return get(<const real*>cell.peepholes[gate] + j, n)
 
 
+cdef inline vec biased(const Gates* cell, vec v, Py_ssize_t j, Py_ssize_t n) noexcept nogil:
+    return v + get(<const real*>cell.bias + j, n) if cell.bias else v
+
+
 cdef inline vec blend(vec weight, vec a, vec b) noexcept nogil:
     """weight * a + (1 - weight) * b, which is exactly `a` at weight 1."""
     return muladd(splat(1) - weight, b, weight * a)
@@ -56,27 +62,30 @@ cdef struct LstmValues:
     vec i, f, g, o, c, h
 
 
-cdef inline void lstm_values(
+cdef inline void lstm_memory(
     LstmValues* v, const Gates* cell, vec c_last, Py_ssize_t j, Py_ssize_t n, bint plain
 ) noexcept nogil:
-    """From the summed products in `v.a_*`: c = f c_last + i g, and h = tanh(c)."""
-    cdef bint peeps = not plain and cell.peepholes[0] != NULL
-    if peeps:
-        v.a_i = muladd(peephole(cell, 0, j, n), c_last, v.a_i)
-        v.a_f = muladd(peephole(cell, 1, j, n), c_last, v.a_f)
+    """From the summed products in `v.a_i`, `v.a_f` and `v.a_g`: c = f c_last + i g."""
     if not plain:
         v.a_f = v.a_f + splat(cell.forget_bias)
-    v.g = candidate_of(cell, v.a_g, plain)
+        if cell.peepholes[0]:
+            v.a_i = muladd(peephole(cell, 0, j, n), c_last, v.a_i)
+            v.a_f = muladd(peephole(cell, 1, j, n), c_last, v.a_f)
     v.i = gate_of(cell, v.a_i, plain)
+    v.g = candidate_of(cell, v.a_g, plain)
     v.f = splat(1) - v.i if not plain and cell.coupled else gate_of(cell, v.a_f, plain)
-    v.c = limited(muladd(v.f, c_last, v.i * v.g), cell.cell_clip, plain)
-    if peeps:
+    v.c = limited(muladd(v.i, v.g, v.f * c_last), cell.cell_clip, plain)
+
+
+cdef inline void lstm_output(LstmValues* v, const Gates* cell, Py_ssize_t j, Py_ssize_t n, bint plain) noexcept nogil:
+    """From `v.c` and the summed products in `v.a_o`: the two factors of y = o h."""
+    if not plain and cell.peepholes[0]:
         v.a_o = muladd(peephole(cell, 2, j, n), v.c, v.a_o)
     v.o = gate_of(cell, v.a_o, plain)
     v.h = output_of(cell, v.c, plain)
 
 
-cdef inline void lstm_units(
+cdef inline vec lstm_begin(
     const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
 ) noexcept nogil:
     """State: c, y. Tape: the summed products for i, f, g, o. Gates: i, c, f, o, g, h."""
@@ -88,26 +97,57 @@ cdef inline void lstm_units(
     v.a_i = both_products(b, row, cell.offset[0] + j, n)
     v.a_f = both_products(b, row, cell.offset[1] + j, n)
     v.a_g = both_products(b, row, cell.offset[2] + j, n)
-    v.a_o = both_products(b, row, cell.offset[3] + j, n)
     if b.tape.data:
         kept = row_of(b.tape, row) + j
         put(kept, v.a_i, n)
         put(kept + width, v.a_f, n)
         put(kept + 2 * width, v.a_g, n)
-        put(kept + 3 * width, v.a_o, n)
-    lstm_values(&v, cell, get(state, n), j, n, plain)
+    lstm_memory(&v, cell, get(state, n), j, n, plain)
     put(state, v.c, n)
-    if not cell.projected:
-        put(state + width, v.o * v.h, n)
-    put(row_of(b.y, row) + j, v.o * v.h, n)
     if b.gates.data:
         kept = row_of(b.gates, row) + j
         put(kept, v.i, n)
         put(kept + width, v.c, n)
         put(kept + 2 * width, v.f, n)
-        put(kept + 3 * width, v.o, n)
         put(kept + 4 * width, v.g, n)
-        put(kept + 5 * width, v.h, n)
+    return v.c
+
+
+cdef inline void lstm_finish(
+    const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain, vec c
+) noexcept nogil:
+    cdef const Batch* b = <const Batch*>batch
+    cdef Py_ssize_t width = cell.width
+    cdef real* state = row_of(b.state, row) + j
+    cdef LstmValues v
+    v.c, v.a_o = c, both_products(b, row, cell.offset[3] + j, n)
+    if b.tape.data:
+        put(row_of(b.tape, row) + 3 * width + j, v.a_o, n)
+    lstm_output(&v, cell, j, n, plain)
+    if not cell.projected:
+        put(state + width, v.o * v.h, n)
+    put(row_of(b.y, row) + j, v.o * v.h, n)
+    if b.gates.data:
+        put(row_of(b.gates, row) + 3 * width + j, v.o, n)
+        put(row_of(b.gates, row) + 5 * width + j, v.h, n)
+
+
+cdef inline void lstm_units(
+    const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
+) noexcept nogil:
+    lstm_finish(cell, batch, row, j, n, plain, lstm_begin(cell, batch, row, j, n, plain))
+
+
+cdef inline void lstm_first_half(
+    const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
+) noexcept nogil:
+    lstm_begin(cell, batch, row, j, n, plain)
+
+
+cdef inline void lstm_second_half(
+    const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
+) noexcept nogil:
+    lstm_finish(cell, batch, row, j, n, plain, get(row_of((<const Batch*>batch).state, row) + j, n))
 
 
 cdef struct GruValues:
@@ -144,7 +184,7 @@ cdef inline void gru_units(
     v.a_r = both_products(b, row, cell.offset[0] + j, n)
     v.a_u = both_products(b, row, cell.offset[1] + j, n)
     v.p_c = get(row_of(b.p, row) + cell.offset[2] + j, n)
-    v.q_c = get(row_of(b.q, row) + cell.offset[2] + j, n)
+    v.q_c = biased(cell, get(row_of(b.q, row) + cell.offset[2] + j, n), j, n)
     gru_values(&v, cell, plain)
     cdef vec y = blend(v.u, get(state, n), v.c)
     put(state, y, n)
@@ -172,7 +212,8 @@ cdef inline void sru_units(
     cdef real* state = row_of(b.state, row) + j
     cdef real* kept
     cdef vec x = get(row_of(b.x, row) + j, n), z = get(p + cell.offset[0], n)
-    cdef vec f = gate_sigmoid(get(p + cell.offset[1], n)), r = gate_sigmoid(get(p + cell.offset[2], n))
+    cdef vec f = gate_sigmoid(biased(cell, get(p + cell.offset[1], n), j, n))
+    cdef vec r = gate_sigmoid(biased(cell, get(p + cell.offset[2], n), width + j, n))
     cdef vec c = blend(f, get(state, n), z)
     put(state, c, n)
     put(row_of(b.y, row) + j, blend(r, gate_tanh(c), x), n)
@@ -200,7 +241,12 @@ cdef inline void rnn_units(
 
 
 cdef void lstm(const Gates* cell, const Batch* batch) noexcept nogil:
-    for_all_units(lstm_units, cell, batch, batch.count)
+    if batch.count * cell.width <= LANES:
+        for_all_units(lstm_units, cell, batch, batch.count)
+        return
+    # Two sweeps halve the dependency chain, so that the processor can overlap more units.
+    for_all_units(lstm_first_half, cell, batch, batch.count)
+    for_all_units(lstm_second_half, cell, batch, batch.count)
 
 
 cdef void gru_reset(const Gates* cell, const Batch* batch) noexcept nogil:

@@ -7,11 +7,13 @@ cdef extern from "simd.h" nogil:
     ctypedef double real
     ctypedef float vec
     ctypedef int bits
+    ctypedef int ints
     vec load(const real* p)
     void store(real* p, vec v)
     vec load_part(const real* p, int n)
     void store_part(real* p, vec v, int n)
     bits first_lanes(int n)
+    void prefetch(const char* p)
     vec splat(real s)
     real lane(vec v, int i)
     bits as_bits(vec v)
@@ -25,9 +27,12 @@ cdef extern from "simd.h" nogil:
     vec at_most(vec v, vec high)
     vec root(vec v)
     vec muladd(vec a, vec b, vec c)
-    vec splat_pair(const real* p)
-    vec dot_pairs(vec a, vec b, vec total)
-    void store_shorts(int16_t* p, vec v)
+    vec swap_lanes(vec v, int distance)
+    ints splat_pair(const real* p)
+    ints as_ints(vec v)
+    ints dot_pairs(ints a, ints b, ints total)
+    vec sums_to_real(ints sums)
+    void store_low_halves(int16_t* p, vec v)
 
 
 cdef inline real* row_of(Rows rows, Py_ssize_t row) noexcept nogil:
@@ -58,11 +63,8 @@ cdef inline vec larger(vec a, vec b) noexcept nogil:
 
 cdef inline real across(vec v, const bint largest) noexcept nogil:
     """The sum or the maximum of the lanes, in a fixed order."""
-    cdef real lanes[2 * LANES]
-    cdef int half = LANES // 2
-    store(lanes + LANES, splat(0))
-    while half:
-        store(lanes, v)
-        v = larger(v, load(lanes + half)) if largest else v + load(lanes + half)
-        half //= 2
+    cdef int level
+    for level in range(4):
+        if 1 << level < LANES:
+            v = larger(v, swap_lanes(v, 1 << level)) if largest else v + swap_lanes(v, 1 << level)
     return lane(v, 0)

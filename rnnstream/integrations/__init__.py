@@ -1,0 +1,1 @@
+"""rnnstream inside other frameworks. Each module needs its extra."""
