@@ -62,7 +62,9 @@ class Case:
         if self.cell == "SRU":
             module = TorchSRU(self.hidden, self.depth)
         else:
-            module = getattr(torch.nn, self.cell)(self.inputs, self.hidden, self.depth, bidirectional=self.bidirectional)
+            module = getattr(torch.nn, self.cell)(
+                self.inputs, self.hidden, self.depth, bidirectional=self.bidirectional
+            )
         return module.to(getattr(torch, self.dtype))
 
     @cached_property
@@ -112,7 +114,9 @@ class Case:
             cell.load_state_dict({k.removesuffix("_l0"): v for k, v in self.module.state_dict().items()})
             frame = x.reshape(self.batch, self.inputs)
             state = cell(frame)
-            peers["PyTorch"] = Peer(lambda: cell(frame, state), (state[0] if self.cell == "LSTM" else state).detach().numpy())
+            peers["PyTorch"] = Peer(
+                lambda: cell(frame, state), (state[0] if self.cell == "LSTM" else state).detach().numpy()
+            )
         if self.dtype == "float32":
             model, feeds = self.onnx_model()
             peers.update({name: make(model, feeds) for name, make in ONNX_PEERS.items()})

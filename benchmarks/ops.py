@@ -44,10 +44,20 @@ def op_call(name: str, case: Case) -> Call:
     if name.startswith("lstm"):
         weights = ops.LSTMWeights(draw(inputs + units, 4 * units), bias=draw(4 * units))
         config = ops.LSTMConfiguration(data_format=case.layout)
-        return (lambda: op(x, weights, config)) if name == "lstm_block" else (lambda: op(frame, state, state, weights, config))
+        return (
+            (lambda: op(x, weights, config))
+            if name == "lstm_block"
+            else (lambda: op(frame, state, state, weights, config))
+        )
     if name.startswith("gru_cell"):
-        weights = ops.GRUWeights(draw(inputs + units, 2 * units), draw(inputs + units, units), draw(2 * units), draw(units))
-        return (lambda: op(frame, state, weights)) if name == "gru_cell" else (lambda: op(frame, state, weights, dl_dh=state))
+        weights = ops.GRUWeights(
+            draw(inputs + units, 2 * units), draw(inputs + units, units), draw(2 * units), draw(units)
+        )
+        return (
+            (lambda: op(frame, state, weights))
+            if name == "gru_cell"
+            else (lambda: op(frame, state, weights, dl_dh=state))
+        )
     if name.startswith("gru"):
         arguments = (x, state, draw(inputs, 3 * units), draw(units, 3 * units), draw(3 * units), dy)
         return (lambda: op(*arguments[:-1])) if name == "gru" else (lambda: op(*arguments))

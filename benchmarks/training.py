@@ -30,7 +30,7 @@ def direct_step(case: Case) -> Call:
 
     def step() -> None:
         (y, _), pullback = models[0].vjp(case.x)
-        gradients = pullback(y).weights
+        gradients = pullback(y, input_gradient=False).weights
         models[0] = models[0].with_weights({name: w - RATE * gradients[name] for name, w in models[0].weights.items()})
 
     return step
@@ -55,7 +55,11 @@ def main() -> None:
         for shape in SHAPES:
             case, aim = Case(cell, *shape), goal if shape == SHAPES[0] else None
             theirs, ours = (getattr(source, cell)(*shape[2:]) for source in (torch.nn, modules))
-            steps = {"theirs": module_step(case, theirs), "direct": direct_step(case), "module": module_step(case, ours)}
+            steps = {
+                "theirs": module_step(case, theirs),
+                "direct": direct_step(case),
+                "module": module_step(case, ours),
+            }
             times = race({**gradient_calls(case), **steps})
             row(
                 *(cell, str(case), number(times["PyTorch"]), number(times["ours"])),

@@ -26,6 +26,7 @@ class Tape:
 
     state: dict[str, Array]
     weights: dict[str, Array] = field(default_factory=dict)
+    unwanted: Array | None = None  # an input whose gradient nobody will read
 
 
 Pullback: TypeAlias = Callable[[Tape, Array], Array]
@@ -64,7 +65,7 @@ class Frames:
     def positions(self) -> Array:
         """How many of its row's live frames come before each frame, in this direction."""
         way = -1 if self.reverse else 1
-        return np.cumsum(self.live[::way], axis=0)[::way] - self.live
+        return np.asarray(np.cumsum(self.live[::way], axis=0)[::way] - self.live)
 
     def turned(self) -> "Frames":
         return replace(self, reverse=not self.reverse)
@@ -85,11 +86,13 @@ class Frames:
         array[self.live] = rows
         return array
 
-    def outer_sum(self, a: Array, b: Array) -> Array:
+    def outer_sum(self, a: Array, b: Array, out: Array | None = None) -> Array:
         """a.T @ b for two results of `live_rows`."""
         from rnnstream.engine.blas import outer_sum
 
-        return outer_sum(a, b, self.threads)
+        out = np.empty((a.shape[1], b.shape[1]), self.dtype) if out is None else out
+        outer_sum(a, b, out, self.threads)
+        return out
 
     def sweep(
         self, step: Step, inputs: list[Array], outputs: Sequence[int | Array], state: Array | None = None
@@ -147,28 +150,32 @@ def unwind(
     dy: Array,
     dstate: Array,
     dgates: Array | None = None,
+    wants_dx: bool = True,
 ) -> tuple[Array, dict[str, Array]]:
     """Return the gradients of `x` and of the cell's weights, and update `dstate` in place.
 
     `cell` is built with `backward=True`. `weights` only tells which optional ones it has.
+    The gradient "w" is "w_x" on top of "w_h". Without `wants_dx`, that of `x` is left unfinished.
     """
     inputs = [tape, dy] if dgates is None else [tape, dy, dgates]
-    step = Unwind(cell, 0, 1, None if dgates is None else 2, len(inputs), len(inputs) + 1)
+    step = Unwind(cell, 0, 1, None if dgates is None else 2, len(inputs), len(inputs) + 1, wants_dx)
     dp, dx = frames.turned().sweep(step, inputs, [cell.dp_size, cell.input_size], dstate)
     dp, last = frames.live_rows(dp), frames.live_rows(tape[..., : cell.state_size])
     units, y_last = cell.units, last[:, cell.state_size - cell.output_size :]
     gates, extra = dp[:, : cell.product_size], dp[:, cell.product_size :]
-    gradients = {"w_x": frames.outer_sum(frames.live_rows(x), gates), "bias": gates.sum(0)}
+    dw = np.empty((cell.input_size + cell.output_size * (kind != "sru"), cell.product_size), frames.dtype)
+    dw_x, dw_h = dw[: cell.input_size], dw[cell.input_size :]
+    gradients = {"w": dw, "w_x": frames.outer_sum(frames.live_rows(x), gates, dw_x), "w_h": dw_h, "bias": gates.sum(0)}
     if kind == "sru":
         gradients["bias"] = gradients["bias"][units:]
     elif kind == "gru":
         d_candidate = extra if cell.reset_after else gates[:, 2 * units :]
-        candidate = frames.outer_sum(y_last if cell.reset_after else extra, d_candidate)
-        gradients["w_h"] = np.concatenate([frames.outer_sum(y_last, gates[:, : 2 * units]), candidate], axis=1)
+        frames.outer_sum(y_last, gates[:, : 2 * units], dw_h[:, : 2 * units])
+        frames.outer_sum(y_last if cell.reset_after else extra, d_candidate, dw_h[:, 2 * units :])
         if "candidate_bias" in weights:
             gradients["candidate_bias"] = d_candidate.sum(0)
     else:
-        gradients["w_h"] = frames.outer_sum(y_last, gates)
+        frames.outer_sum(y_last, gates, dw_h)
     if "peepholes" in weights:
         d_i, d_f, _, d_o = np.split(gates, 4, axis=1)
         pairs = [(d_i, last[:, :units]), (d_f, last[:, :units]), (d_o, extra[:, :units])]

@@ -2,7 +2,6 @@
 
 import platform
 
-
 from rnnstream.kernels import table
 
 

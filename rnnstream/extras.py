@@ -9,5 +9,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'This needs {error.name}. Install it with pip install ".[{extra}]" in the rnnstream folder.', name=error.name
+            f'This needs {error.name}. Install it with pip install ".[{extra}]" in the rnnstream folder.',
+            name=error.name,
         ) from None

@@ -26,7 +26,7 @@ class Result(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    x: Array | None  # None for tokens
+    x: Array | None  # None for tokens, or if it was not asked for
     state: State
     weights: dict[str, Array]
 

@@ -142,7 +142,9 @@ class Sequences:
         """Return an array for the caller, and the same memory as (time, row, feature)."""
         size = math.prod(port.shape)
         if collapsed or len(features(port)) > 1:
-            frames = np.zeros((1, self.rows, size), dtype) if collapsed else np.empty((self.steps, self.rows, size), dtype)
+            frames = (
+                np.zeros((1, self.rows, size), dtype) if collapsed else np.empty((self.steps, self.rows, size), dtype)
+            )
             return self.restore(frames, port, collapsed), frames
         result = np.empty(self.shape_of(port), dtype)
         frames = time_first(result, *self._axes_of(port))

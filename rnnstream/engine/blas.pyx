@@ -2,22 +2,22 @@
 
 Its threads spin after each call and can hang a fork, and no setting for them is private to a caller.
 """
-import numpy as np
-
 from cpython.pycapsule cimport PyCapsule_New
 from cython cimport floating
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
 from rnnstream.engine.gemm cimport Factor, Gemm
 from rnnstream.engine.workers cimport Scratch, run_tasks
-from rnnstream.kernels.table cimport from_byte, from_row, rows_at
+from rnnstream.kernels.table cimport from_byte, rows_at
 
 cdef enum:
     # OpenBLAS goes parallel at 524,288 multiply-adds in gemm and 460,800 in gemv.
     LARGEST_CALL = 458752
     # Below this many rows, gemm's fixed cost exceeds a gemv for each.
     FEWEST_GEMM_ROWS = 4
-    BAND = 64  # rows of the result in one call, and in one task
+    MOST_ROWS = 256  # of the result, in one call
+    FEWEST_COLUMNS = 64
+    BAND = 256  # columns of a weight gradient in one task
 
 
 cdef inline char* element(Factor f, Py_ssize_t row, Py_ssize_t column, Py_ssize_t itemsize) noexcept nogil:
@@ -52,8 +52,8 @@ cdef void call_blas(const Gemm* g, floating* c, char* a, char* b, int m, int n, 
 cdef void gemm(const Gemm* g) noexcept nogil:
     """All three sizes are at least 1."""
     cdef bint overlapping = not g.a.transposed and g.a.lines.stride < g.k * g.itemsize
-    cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>BAND)
-    cdef Py_ssize_t columns = min(g.n, <Py_ssize_t>(BAND if rows > 1 else 4096))
+    cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>MOST_ROWS)
+    cdef Py_ssize_t columns = min(g.n, <Py_ssize_t>(FEWEST_COLUMNS if rows > 1 else 4096))
     cdef Py_ssize_t depth = min(g.k, LARGEST_CALL // (rows * columns))
     cdef char* a
     cdef char* b
@@ -77,20 +77,19 @@ gemm_function = PyCapsule_New(<void*>gemm, NULL, NULL)
 
 cdef void gemm_band(void* job, Py_ssize_t band, Scratch* scratch) noexcept nogil:
     cdef Gemm g = (<Gemm*>job)[0]
-    g.a.lines, g.c = from_byte(g.a.lines, band * BAND * g.itemsize), from_row(g.c, band * BAND)
-    g.m = min(g.m - band * BAND, <Py_ssize_t>BAND)
+    g.b.lines, g.c = from_byte(g.b.lines, band * BAND * g.itemsize), from_byte(g.c, band * BAND * g.itemsize)
+    g.n = min(g.n - band * BAND, <Py_ssize_t>BAND)
     gemm(&g)
 
 
-def outer_sum(const floating[:, :] a, const floating[:, :] b, Py_ssize_t threads=1):
-    """Return a.T @ b, the shape of every weight gradient. The rows of both must be contiguous."""
+def outer_sum(const floating[:, :] a, const floating[:, :] b, floating[:, :] out, Py_ssize_t threads):
+    """out = a.T @ b, the shape of every weight gradient. The rows of all three must be contiguous."""
     cdef Gemm g
     g.itemsize, g.m, g.n, g.k = sizeof(floating), a.shape[1], b.shape[1], a.shape[0]
-    result = np.zeros((g.m, g.n), f"f{g.itemsize}")
-    cdef floating[:, ::1] c = result
-    if g.m and g.n and g.k:
-        g.a = Factor(rows_at(<char*>&a[0, 0], a.strides[0]), True)
-        g.b = Factor(rows_at(<char*>&b[0, 0], b.strides[0]), False)
-        g.c, g.accumulate = rows_at(<char*>&c[0, 0], c.strides[0]), True
-        run_tasks(gemm_band, &g, (g.m + BAND - 1) // BAND, threads, <double>g.m * g.n * g.k, 0)
-    return result
+    if not g.k:
+        out[:, :] = 0
+        return
+    g.a = Factor(rows_at(<char*>&a[0, 0], a.strides[0]), True)
+    g.b = Factor(rows_at(<char*>&b[0, 0], b.strides[0]), False)
+    g.c, g.accumulate = rows_at(<char*>&out[0, 0], out.strides[0]), False
+    run_tasks(gemm_band, &g, (g.n + BAND - 1) // BAND, threads, <double>g.m * g.n * g.k, 0)

@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 
-from rnnstream.engine.sequence cimport Element, convert_frame, is_live
+from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
 from rnnstream.kernels.table cimport Rows, from_byte, from_row, kernels_for, rows_at
 
@@ -134,7 +134,7 @@ cdef class Pass:
         cdef const Value* value
         cdef const Sequence* sequence
         if state_in_place:
-            chunk.state = from_row(call.state, call.slots[span.rows[0]] if call.slots else span.rows[0])
+            chunk.state = state_of(call, span.rows[0])
         else:
             chunk.state = rows_at(memory, self.state_size)
             memory += chunk.rows * self.state_size
@@ -175,7 +175,7 @@ cdef class Pass:
         self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
     ) noexcept nogil:
         """Copy a value's frames from its sequence into `memory`, or back."""
-        cdef Py_ssize_t row, t, item = sequence.item_stride, itemsize = self.itemsize
+        cdef Py_ssize_t row, item = sequence.item_stride, itemsize = self.itemsize
         cdef Rows theirs, ours
         for row in range(chunk.rows):
             theirs = rows_at(frame_at(sequence, span.time, span.rows[row]), sequence.time_stride * span.direction)
@@ -186,7 +186,7 @@ cdef class Pass:
                 else:
                     self.kernels.copy(ours, theirs, chunk.steps, value.size)
                 continue
-            for t in range(chunk.steps):
+            for _ in range(chunk.steps):
                 if value.role == READ:
                     convert_frame(theirs.data, item, sequence.element, ours.data, itemsize, value.size, itemsize)
                 else:
@@ -194,14 +194,15 @@ cdef class Pass:
                 theirs, ours = from_row(theirs, 1), from_row(ours, 1)
 
     cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil:
-        cdef Py_ssize_t row, part, offset, line
+        cdef Py_ssize_t row, index
+        cdef Part part
         cdef Rows theirs, ours
         for row in range(chunk.rows):
-            line = call.slots[span.rows[row]] if call.slots else span.rows[row]
-            for part in range(self.n_parts):
-                offset = self.state_parts[part].offset * self.itemsize
-                theirs, ours = from_byte(from_row(call.state, line), offset), from_byte(from_row(chunk.state, row), offset)
-                self.kernels.copy(theirs if inward else ours, ours if inward else theirs, 1, self.state_parts[part].size)
+            for index in range(self.n_parts):
+                part = self.state_parts[index]
+                theirs = from_byte(state_of(call, span.rows[row]), part.offset * self.itemsize)
+                ours = from_byte(from_row(chunk.state, row), part.offset * self.itemsize)
+                self.kernels.copy(theirs if inward else ours, ours if inward else theirs, 1, part.size)
 
     cdef void clear_outputs(self, const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
         cdef Py_ssize_t index

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from rnnstream.engine.driver cimport READ, WRITE, Pass
-from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type
+from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type, state_of
 from rnnstream.engine.steps cimport Step, item_of, length_of
 from rnnstream.engine.workers cimport run_tasks, useful_threads
 from rnnstream.kernels.table cimport Rows, from_row, rows_at
@@ -57,7 +57,7 @@ cdef void copy_state(const Call* call, Rows saved, bint restore) noexcept nogil:
     cdef Py_ssize_t row
     cdef char* line
     for row in range(call.rows):
-        line = from_row(call.state, call.slots[row] if call.slots else row).data
+        line = state_of(call, row).data
         memcpy(line if restore else saved.data, saved.data if restore else line, saved.stride)
         saved = from_row(saved, 1)
 

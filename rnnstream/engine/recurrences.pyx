@@ -62,7 +62,8 @@ cdef class Recur(CellStep):
 
     def __init__(self, Cell cell not None, x, y, Py_ssize_t state, live=None, bint repeat=False, tape=None, gates=None):
         self.hold(cell, live, 1)
-        self.x, self.y, self.tape, self.gates = self.operand(x), self.operand(y), self.operand(tape), self.operand(gates)
+        self.x, self.y = self.operand(x), self.operand(y)
+        self.tape, self.gates = self.operand(tape), self.operand(gates)
         self.state, self.repeat = state * cell.itemsize, repeat
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
@@ -101,11 +102,12 @@ cdef class Unwind(CellStep):
     """Backprop through `Recur`, for a pass in the opposite direction whose state is the state's gradient."""
 
     cdef Operand tape, dy, dgates, dp, dx
+    cdef bint wants_dx
 
-    def __init__(self, Cell cell not None, tape, dy, dgates, dp, dx):
+    def __init__(self, Cell cell not None, tape, dy, dgates, dp, dx, bint wants_dx):
         self.hold(cell, None, 1)
         self.tape, self.dy, self.dgates = self.operand(tape), self.operand(dy), self.operand(dgates)
-        self.dp, self.dx = self.operand(dp), self.operand(dx)
+        self.dp, self.dx, self.wants_dx = self.operand(dp), self.operand(dx), wants_dx
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
         cdef Py_ssize_t t, rows = chunk.rows
@@ -121,7 +123,8 @@ cdef class Unwind(CellStep):
             batch.dp, batch.dx = from_row(dp, t * rows), from_row(dx, t * rows)
             self.cell.retreat(&batch, &work)
             work.backwards = not work.backwards
-        self.cell.project_back(dp, chunk.steps * rows, dx, &work)
+        if self.wants_dx:
+            self.cell.project_back(dp, chunk.steps * rows, dx, &work)
 
 
 @cython.final
@@ -135,7 +138,9 @@ cdef class Scan(CellStep):
     cdef Py_ssize_t rows, length
     cdef bint reverse
 
-    def __init__(self, Cell cell not None, x, initial, live, y, final, Py_ssize_t rows, Py_ssize_t length, bint reverse):
+    def __init__(
+        self, Cell cell not None, x, initial, live, y, final, Py_ssize_t rows, Py_ssize_t length, bint reverse
+    ):
         self.hold(cell, live, rows * length)
         self.x, self.initial = self.operand(x), self.operand(initial)
         self.y, self.final = self.operand(y), self.operand(final)

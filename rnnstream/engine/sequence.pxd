@@ -1,7 +1,7 @@
 # Frames in the caller's memory, and which of them are live.
 from libc.stdint cimport int64_t, uint8_t
 
-from rnnstream.kernels.table cimport Rows
+from rnnstream.kernels.table cimport Rows, from_row
 
 
 cdef enum Element:
@@ -35,6 +35,10 @@ cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcep
     return (not call.lengths or t < call.lengths[row]) and (not call.mask or call.mask[t * call.rows + row])
 
 
+cdef inline Rows state_of(const Call* call, Py_ssize_t row) noexcept nogil:
+    return from_row(call.state, call.slots[row] if call.slots else row)
+
+
 ctypedef fused source_type:
     float
     double
@@ -45,8 +49,7 @@ cdef inline void convert(
     const source_type* source, Py_ssize_t source_stride, char* target, Py_ssize_t target_stride, Py_ssize_t count,
     Py_ssize_t itemsize
 ) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(count):
+    for _ in range(count):
         if itemsize == 4:
             (<float*>target)[0] = <float>source[0]
         else:

@@ -57,7 +57,9 @@ def _compile_pass(
     spans = schedule.lifetimes(before, loop, after, set(sequences))
     makers = {value: node.op for node in nodes for value in node.outputs}
     stored = [value for value in spans if value not in graph.constants and makers.get(value) != "recall"]
-    places = schedule.place_values(spans, {value: -(-graph.sizes[value] * dtype.itemsize // 64) * 64 for value in stored})
+    places = schedule.place_values(
+        spans, {value: -(-graph.sizes[value] * dtype.itemsize // 64) * 64 for value in stored}
+    )
     values: list[tuple[Role, int, int, int, object]] = [(Role.LOCAL, 0, 0, 0, None)] * len(graph.sizes)
     for value in spans.keys() & graph.constants.keys():
         values[value] = (Role.CONSTANT, 0, 0, 0, np.require(graph.constants[value], dtype, "AC"))

@@ -73,9 +73,7 @@ def split_at_loop(nodes: list[Node]) -> tuple[list[Node], list[Node], list[Node]
     return before[::-1], inside[::-1], after[::-1]
 
 
-def lifetimes(
-    before: list[Node], loop: list[Node], after: list[Node], kept: set[int]
-) -> dict[int, tuple[int, int]]:
+def lifetimes(before: list[Node], loop: list[Node], after: list[Node], kept: set[int]) -> dict[int, tuple[int, int]]:
     """The first and last node at which each value must be in scratch. `kept` values outlive the pass."""
     nodes = before + loop + after
     loop_start, loop_end = len(before), len(before) + len(loop) - 1

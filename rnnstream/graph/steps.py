@@ -61,8 +61,8 @@ def _copies(node: Node, itemsize: int) -> list[steps.Step]:
         lengths = short[:, 2]
         within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         singles = np.repeat(short[:, :2], lengths, axis=0) + within[:, None]
-        tables = (np.ascontiguousarray(table, np.int32) for table in (runs[is_long], singles))
-        copies.append(steps.Copy(source.value, node.outputs[0], *tables, itemsize))
+        runs, singles = (np.ascontiguousarray(table, np.int32) for table in (runs[is_long], singles))
+        copies.append(steps.Copy(source.value, node.outputs[0], runs, singles, itemsize))
     return copies
 
 

@@ -34,7 +34,13 @@ class _Direction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, kind: str, frames: Frames, names: tuple[str, ...], x: torch.Tensor, state: torch.Tensor, *weights: torch.Tensor
+        ctx: Any,
+        kind: str,
+        frames: Frames,
+        names: tuple[str, ...],
+        x: torch.Tensor,
+        state: torch.Tensor,
+        *weights: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         cell = make_cell(kind, _cell_weights(kind, names, weights), OPTIONS, frames.form)
         lines = state.detach().numpy().copy()
@@ -49,13 +55,17 @@ class _Direction(torch.autograd.Function):
         (kind, frames, names), (x, tape, *weights) = ctx.call, ctx.saved_tensors
         arrays, lines = _cell_weights(kind, names, tuple(weights)), dstate.numpy().copy()
         cell = make_cell(kind, arrays, OPTIONS, frames.form, backward=True)
-        dx, d = unwind(kind, cell, arrays, frames, x.detach().numpy(), tape.numpy(), dy.numpy(), lines)
+        wants_dx = ctx.needs_input_grad[3]
+        dx, d = unwind(
+            kind, cell, arrays, frames, x.detach().numpy(), tape.numpy(), dy.numpy(), lines, wants_dx=wants_dx
+        )
         recurrent_bias = d["bias"].copy()
         if "candidate_bias" in d:
             recurrent_bias[-cell.units :] = d["candidate_bias"]
         by_name = {"weight": d["w_x"], "bias": d["bias"], "bias_ih": d["bias"], "bias_hh": recurrent_bias}
         by_name.update({theirs: d[ours].T for theirs, ours in MATRICES.items() if ours in d})
-        return None, None, None, *map(torch.from_numpy, (dx, lines, *(by_name[name] for name in names)))
+        gradients = map(torch.from_numpy, (lines, *(by_name[name] for name in names)))
+        return None, None, None, torch.from_numpy(dx) if wants_dx else None, *gradients
 
 
 def _run_direction(
@@ -100,7 +110,9 @@ def _initial(given: torch.Tensor | None, x: torch.Tensor, single: bool, cells: i
     return given.unsqueeze(1) if single else given
 
 
-def _run_stack(module: torch.nn.RNNBase, input: Any, given: list[torch.Tensor | None]) -> tuple[Any, list[torch.Tensor]]:
+def _run_stack(
+    module: torch.nn.RNNBase, input: Any, given: list[torch.Tensor | None]
+) -> tuple[Any, list[torch.Tensor]]:
     """`given` and the final state are c and y for an LSTM, and y for a GRU."""
     kind, lengths = module.mode.lower(), None
     packed = isinstance(input, torch.nn.utils.rnn.PackedSequence)
@@ -108,7 +120,11 @@ def _run_stack(module: torch.nn.RNNBase, input: Any, given: list[torch.Tensor | 
         # A packed sequence is the live frames of a batch sorted by length, time first.
         live = torch.arange(int(input.batch_sizes[0])) < input.batch_sizes[:, None]
         places, lengths = live.flatten().nonzero()[:, 0], live.sum(0).numpy().astype(np.intp)
-        x = input.data.new_zeros(live.numel(), input.data.shape[-1]).index_copy(0, places, input.data).unflatten(0, live.shape)
+        x = (
+            input.data.new_zeros(live.numel(), input.data.shape[-1])
+            .index_copy(0, places, input.data)
+            .unflatten(0, live.shape)
+        )
     else:
         x = _time_first(input, module.batch_first)
     single, frames = not packed and input.dim() == 2, _frames(x, module.input_size, lengths)
@@ -135,7 +151,7 @@ def _run_stack(module: torch.nn.RNNBase, input: Any, given: list[torch.Tensor | 
     if packed and input.unsorted_indices is not None:
         state = state.index_select(1, input.unsorted_indices)
     output = input._replace(data=x.flatten(0, 1)[places]) if packed else _like_input(x, single, module.batch_first)
-    return output, [part.contiguous() for part in (state.squeeze(1) if single else state).split(widths, -1)]
+    return output, [part.contiguous() for part in torch.split(state.squeeze(1) if single else state, widths, -1)]
 
 
 def _check_shapes(module: torch.nn.RNNBase, weights: dict[str, torch.Tensor], inputs: int) -> None:
@@ -175,7 +191,9 @@ class SRU(torch.nn.Module):
         bound = 1 / math.sqrt(input_size)
         for layer in range(num_layers):
             for name, shape in self._shapes().items():
-                self.register_parameter(f"{name}_l{layer}", torch.nn.Parameter(torch.empty(shape).uniform_(-bound, bound)))
+                self.register_parameter(
+                    f"{name}_l{layer}", torch.nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
+                )
 
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {"weight": (self.hidden_size, 3 * self.hidden_size), "bias": (2 * self.hidden_size,)}
@@ -189,4 +207,6 @@ class SRU(torch.nn.Module):
                 raise RuntimeError(f"The parameters of layer {layer} must have the shapes {self._shapes()}.")
             x, final = _run_direction("sru", frames, x, state, weights)
             finals.append(final)
-        return _like_input(x, single, self.batch_first), torch.stack(finals).squeeze(1) if single else torch.stack(finals)
+        return _like_input(x, single, self.batch_first), torch.stack(finals).squeeze(1) if single else torch.stack(
+            finals
+        )

@@ -198,7 +198,7 @@ cdef inline void round_rows(Rows a, Py_ssize_t count, Py_ssize_t depth, Rows rou
     """
     cdef Py_ssize_t row, k
     cdef real step = 1 / (32700 - 0.5 * sqrt(depth)), squares
-    cdef vec gain
+    cdef vec v, gain
     for row in range(count):
         squares = sum_of_squares(row_of(a, row), depth, 1)
         if squares < 1e37:
@@ -210,7 +210,8 @@ cdef inline void round_rows(Rows a, Py_ssize_t count, Py_ssize_t depth, Rows rou
     for row in range(count):
         gain = splat(1 / scales[row])
         for k from 0 <= k < depth by LANES:
-            store_low_halves(<int16_t*>row_of(rounded, row) + k, muladd(get(row_of(a, row) + k, depth - k), gain, rounder()))
+            v = muladd(get(row_of(a, row) + k, depth - k), gain, rounder())
+            store_low_halves(<int16_t*>row_of(rounded, row) + k, v)
 
 
 cdef void float_row(const Packed* w, Rows a, Rows start, Rows out, bint backwards) noexcept nogil:

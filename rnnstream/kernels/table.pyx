@@ -9,7 +9,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 def available():
     """Return the instruction sets that are built and that this processor has, best first."""
     # "portable16" is the 16-lane code on any processor, which only test builds have.
-    supported = {"avx512vnni": has_vnni(), "avx512": has_avx512(), "avx2": has_avx2(), "baseline": True, "portable16": True}
+    supported = {"avx512vnni": has_vnni(), "avx512": has_avx512(), "avx2": has_avx2(), "baseline": 1, "portable16": 1}
     return [name for name in supported if supported[name] and find_spec(f"{__package__}.{name}_float32")]
 
 

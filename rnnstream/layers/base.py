@@ -25,7 +25,8 @@ class Signal(NamedTuple):
 
 def uniform(rng: np.random.Generator, fan: int, *shape: int) -> Array:
     """Weights drawn as PyTorch draws them."""
-    return rng.uniform(-1, 1, shape) / np.sqrt(as_count("A layer's size", fan))
+    bound = as_count("A layer's size", fan) ** -0.5
+    return rng.uniform(-bound, bound, shape)
 
 
 class Layer(Model):
@@ -97,7 +98,9 @@ class Layer(Model):
         copy = type(self).__new__(type(self))
         copy.__dict__.update(self.__getstate__(), _precision=precision)
         copy._arrays = {name: weights[prefix + name] for name in self._arrays}
-        copy._children = {key: child._rebuilt(weights, precision, prefix + key) for key, child in self._children.items()}
+        copy._children = {
+            key: child._rebuilt(weights, precision, prefix + key) for key, child in self._children.items()
+        }
         return copy
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -126,22 +129,26 @@ class Layer(Model):
         frames = Frames(call.steps, call.rows, dtype, call.lengths, call.mask, as_count("threads", threads))
         tape = Tape(dict(states.unpack(states.pack(state, rows), True)))
         # A copy, since the caller may reuse its buffer before the pullback runs.
-        y, back = self._record(tape, frames, np.array(call.inputs[0], dtype, order="C"), "")
+        x = np.array(call.inputs[0], dtype, order="C")
+        y, back = self._record(tape, frames, x, "")
         y = call.restore(y, target, self._collapses)
         weights = self._named_weights()
 
         def as_state(arrays: dict[str, Array]) -> State:
             return states.unpack(states.pack(arrays, call.rows), rows is not None)
 
-        def pullback(dy: Any, dstate: Mapping[str, Any] | None = None) -> Gradients:
-            """Return the gradients of sum(dy * y) + sum(dstate * state). `dy` may be None for zeros."""
+        def pullback(dy: Any, dstate: Mapping[str, Any] | None = None, *, input_gradient: bool = True) -> Gradients:
+            """Return the gradients of sum(dy * y) + sum(dstate * state). `dy` may be None for zeros.
+
+            Training rarely needs the gradient of `x`; `input_gradient=False` saves its product.
+            """
             dy = as_exact("dy", np.zeros_like(y) if dy is None else dy, dtype, y.shape)
             dy = dy.reshape(1, call.rows, *target.shape) if self._collapses else call.frames("dy", dy, target)
             lines = np.zeros((call.rows, states.size), dtype) if dstate is None else states.pack(dstate, rows, "dstate")
-            gradients = Tape(dict(states.unpack(lines, True)))
+            gradients = Tape(dict(states.unpack(lines, True)), unwanted=None if input_gradient else x)
             dx = back(gradients, dy)
             return Gradients(
-                None if self._takes_tokens else call.restore(dx, source),
+                call.restore(dx, source) if input_gradient and not self._takes_tokens else None,
                 as_state(gradients.state),
                 {name: gradients.weights[name].reshape(array.shape) for name, array in weights.items()},
             )

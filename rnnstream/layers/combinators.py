@@ -134,7 +134,9 @@ class Bidirectional(Container):
         super().__init__({"forward.": forward, "backward.": backward}, dtype, layout, merge=merge)
         ends = [(half._input_size, half._takes_tokens, half._collapses) for half in (forward, backward)]
         if forward._output_size is None or backward._output_size is None or ends[0] != ends[1]:
-            raise ValueError(f"The two directions must take the same input and end alike, got {forward!r}, {backward!r}.")
+            raise ValueError(
+                f"The two directions must take the same input and end alike, got {forward!r}, {backward!r}."
+            )
         if merge == "concat":
             self._output_size = forward._output_size + backward._output_size
         elif forward._output_size != backward._output_size:

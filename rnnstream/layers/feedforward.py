@@ -59,7 +59,9 @@ class Affine(Layer):
 class Dense(Affine):
     """act(x w + bias), with `w` of shape (inputs, outputs)."""
 
-    def __init__(self, w: Any, bias: Any = None, *, act: Any = None, dtype: Any = "float32", layout: str = "TNS") -> None:
+    def __init__(
+        self, w: Any, bias: Any = None, *, act: Any = None, dtype: Any = "float32", layout: str = "TNS"
+    ) -> None:
         super().__init__(w, bias, 2, act, dtype, layout)
 
     @classmethod
@@ -78,7 +80,14 @@ class Conv1d(Affine):
     _needs_time = True
 
     def __init__(
-        self, w: Any, bias: Any = None, *, dilation: int = 1, act: Any = None, dtype: Any = "float32", layout: str = "TNS"
+        self,
+        w: Any,
+        bias: Any = None,
+        *,
+        dilation: int = 1,
+        act: Any = None,
+        dtype: Any = "float32",
+        layout: str = "TNS",
     ) -> None:
         super().__init__(w, bias, 3, act, dtype, layout)
         self._options["dilation"] = dilation = as_count("dilation", dilation)

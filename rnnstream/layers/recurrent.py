@@ -68,7 +68,9 @@ class Recurrent(Layer):
     def _cell(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """The arrays and options of this layer's node."""
         options = dict(self._options)
-        activations: list[Formula] = [options.pop(*pair) for pair in zip(ACTIVATION_ROLES, DEFAULT_ACTIVATIONS, strict=True)]
+        activations: list[Formula] = [
+            options.pop(*pair) for pair in zip(ACTIVATION_ROLES, DEFAULT_ACTIVATIONS, strict=True)
+        ]
         options.pop("initial_state", None)
         arrays = {"w_x" if name == self._input_weight else name: array for name, array in self._arrays.items()}
         return arrays, {**options, "activations": activations}
@@ -79,7 +81,9 @@ class Recurrent(Layer):
         graph.initial_state.update({prefix + k: np.array(v) for k, v in self._options.get("initial_state", {}).items()})
         inputs = (x.view,) if x.live is None else (x.view, x.live)
         options.update(cell=self._kind, state=state, reverse=x.reverse, repeat=x.repeat and self._kind != "sru")
-        return x._replace(view=graph.add("recur", inputs, self._output_size or 0, arrays, self._label(prefix), **options))
+        return x._replace(
+            view=graph.add("recur", inputs, self._output_size or 0, arrays, self._label(prefix), **options)
+        )
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         arrays, options = self._cell()
@@ -95,8 +99,8 @@ class Recurrent(Layer):
 
         def pullback(tape: Tape, dy: Array) -> Array:
             cell = make_cell(self._kind, arrays, options, frames.form, backward=True)
-            dx, gradients = unwind(self._kind, cell, arrays, frames, x, cell_tape, dy, join(tape))
-            gradients[self._input_weight] = gradients["w_x"]
+            wants_dx = x is not tape.unwanted
+            dx, gradients = unwind(self._kind, cell, arrays, frames, x, cell_tape, dy, join(tape), wants_dx=wants_dx)
             tape.weights.update({prefix + name: gradients[name] for name in self._arrays})
             return dx
 

@@ -73,7 +73,14 @@ def gru_cell(x: Any, h_last: Any, weights: GRUWeights) -> GRUCellOutputs:
 
 
 def gru_cell_bp(
-    x: Any, h_last: Any, weights: GRUWeights, *, dl_dr: Any = None, dl_du: Any = None, dl_dc: Any = None, dl_dh: Any = None
+    x: Any,
+    h_last: Any,
+    weights: GRUWeights,
+    *,
+    dl_dr: Any = None,
+    dl_du: Any = None,
+    dl_dc: Any = None,
+    dl_dh: Any = None,
 ) -> GRUCellGradients:
     """The gradients of `gru_cell`. Each incoming gradient is independent of the others, and zero by default."""
     x = read_x(x, "NS")
@@ -85,11 +92,13 @@ def gru_cell_bp(
     tape = record(cell, frames, x, as_exact("h_last", h_last, x.dtype, shape).copy()).tape
     dh = np.zeros(shape, x.dtype)
     dx, d = unwind("gru", weights._cell(x.dtype, True), {}, frames, x, tape, dy, dh, np.concatenate(dgates, axis=2))
-    dw, split = np.concatenate([d["w_x"], d["w_h"]]), 2 * units
+    dw, split = d["w"], 2 * units
     return GRUCellGradients(dx[0], dh, dw[:, :split], dw[:, split:], d["bias"][:split], d["bias"][split:])
 
 
-def _read_gru(x: Any, state_name: str, h: Any, wx: Any, wh: Any, biases: Any) -> tuple[Array, Array, tuple[Any, ...], Frames]:
+def _read_gru(
+    x: Any, state_name: str, h: Any, wx: Any, wh: Any, biases: Any
+) -> tuple[Array, Array, tuple[Any, Any, Any], Frames]:
     x = read_x(x, "TNS")
     (steps, rows, inputs), dtype = x.shape, x.dtype
     wh, units = gate_matrix("wh", wh, dtype, 3)

@@ -83,7 +83,7 @@ class LSTMLayerOutputs:
 
 @dataclass(frozen=True, eq=False)
 class LSTMWeights(CellWeights):
-    """`weights` is (inputs + units, 4 units), inputs first. Peepholes are (units,); `bias` (4 units,) or (1, 4 units)."""
+    """`weights` is (inputs + units, 4 units), inputs first. Peepholes are (units,), and `bias` may be a row."""
 
     weights: Any
     input_peephole_weights: Any = None
@@ -117,7 +117,9 @@ class LSTMWeights(CellWeights):
         bias = np.zeros(4 * units) if bias is None else bias.reshape(-1)[columns]
         bias[units : 2 * units] += config.forget_bias
         clip, layout = max(config.clipping_cell_value, 0), as_member("", config.data_format, RnnDataFormat).name
-        return LSTM(w_x[:, columns], w_h[:, columns], bias, peepholes=peepholes, cell_clip=clip, dtype=dtype, layout=layout)
+        return LSTM(
+            w_x[:, columns], w_h[:, columns], bias, peepholes=peepholes, cell_clip=clip, dtype=dtype, layout=layout
+        )
 
 
 def lstm_cell(
@@ -152,7 +154,11 @@ def lstm_block(
     cell = check_type("weights", weights, LSTMWeights)._cell(dtype, config, frames.form)
     if inputs != cell.input_size:
         raise ValueError(f"x has {inputs} inputs in layout {data_format.name}, but weights take {cell.input_size}.")
-    parts = [state_copy(name, part, dtype, (rows, cell.units)) for name, part in (("c_last", c_last), ("y_last", y_last))]
+    parts = [
+        state_copy(name, part, dtype, (rows, cell.units)) for name, part in (("c_last", c_last), ("y_last", y_last))
+    ]
     y, gates = advance(cell, frames, x, np.concatenate(parts, axis=1), gates=True)
-    i, c, f, o, z, h = (in_layout(gates[..., k * cell.units : (k + 1) * cell.units], data_format.name) for k in range(6))
+    i, c, f, o, z, h = (
+        in_layout(gates[..., k * cell.units : (k + 1) * cell.units], data_format.name) for k in range(6)
+    )
     return LSTMLayerOutputs(i, c, f, o, z, h, in_layout(y, data_format.name), data_format, length)

@@ -1,4 +1,4 @@
-"""`lstm_layer` and its gradient. ND4J's two surprises live here: `BWD` reads the last steps, and length 0 gives zeros."""
+"""`lstm_layer` and its gradient. As in ND4J, `BWD` reads the last steps, and length 0 gives zeros."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -117,7 +117,7 @@ class _Call:
         """Return `h`, new or else its given gradient, and each direction's (time, row, unit) share of it."""
         mode, layout, units = self.config.direction_mode, self.config.layout, self.units
         sizes = {"T": len(self.x), "N": self.rows, "S": 2 * units if mode is Mode.BIDIR_CONCAT else units}
-        shape = (len(self.x), 2, self.rows, units) if mode is Mode.BIDIR_EXTRA_DIM else tuple(map(sizes.get, layout))
+        shape = (len(self.x), 2, self.rows, units) if mode is Mode.BIDIR_EXTRA_DIM else tuple(sizes[a] for a in layout)
         h = np.empty(shape, self.dtype) if given is None else as_exact("dl_dh", given, self.dtype, shape)
         if mode is Mode.BIDIR_EXTRA_DIM:
             return h, [h[:, 0], h[:, 1]]
@@ -172,7 +172,7 @@ def lstm_layer_bp(
         results.append(unwind("lstm", call.cell(k, True), call.weights[k], frames, call.x, tape, shares[k], dstate[k]))
     dx, d = results[0]
     if len(results) == 2:
-        dx, d = dx + results[1][0], {name: np.stack([d[name], results[1][1][name]]) for name in d}
+        dx, d = dx + results[1][0], {name: np.stack([d[name], results[1][1][name]]) for name in d.keys() - {"w"}}
     dc, dy = call.split(dstate)
     return LSTMLayerGradients(
         in_layout(dx, config.layout),

@@ -55,7 +55,9 @@ def sru_cell(x: Any, c_last: Any, weights: SRUWeights) -> SRUOutputs:
     return SRUOutputs(h, c)
 
 
-def _read_sru(x: Any, initial_c: Any, weights: SRUWeights, mask: Any) -> tuple[Array, Array, Array | None, Cell, Frames]:
+def _read_sru(
+    x: Any, initial_c: Any, weights: SRUWeights, mask: Any
+) -> tuple[Array, Array, Array | None, Cell, Frames]:
     x = read_x(x, "NST")
     rows, _, steps = x.shape
     frames = Frames(steps, rows, x.dtype)

@@ -1,0 +1,3 @@
+from rnnstream.arrays import Array
+
+def outer_sum(a: Array, b: Array, out: Array, threads: int) -> None: ...

@@ -1,0 +1,6 @@
+from rnnstream.arrays import Array
+
+class Matrix:
+    depth: int
+    width: int
+    def __init__(self, w: Array, bias: Array | None, form: str) -> None: ...
