@@ -1,11 +1,12 @@
 """A fast CPU runtime for LSTM, GRU and SRU networks, a frame or a batch at a time."""
 
 from rnnstream.config import show_config
+from rnnstream.importers.load import load
 from rnnstream.importers.pytorch import from_torch
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
-from rnnstream.layers.combinators import Bidirectional, Last, Residual, Reverse, Sequential
-from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm
+from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual, Reverse, Sequential
+from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
 from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
 from rnnstream.model import Gradients, Model, Result
 from rnnstream.state import State
@@ -25,13 +26,16 @@ __all__ = [
     "Last",
     "Layer",
     "LayerNorm",
+    "Masking",
     "Model",
     "Residual",
     "Result",
     "Reverse",
+    "Scale",
     "Sequential",
     "State",
     "Stream",
     "from_torch",
+    "load",
     "show_config",
 ]

@@ -1,5 +1,7 @@
 """What every model can do, whether it was built from layers or loaded from a file."""
 
+import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rnnstream import container
 from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
 from rnnstream.engine.plan import Plan
 from rnnstream.graph.compile import compile_graph, frame_by_frame
@@ -46,6 +49,11 @@ class Model(ABC):
 
     def __init__(self, precision: Any, layout: Any) -> None:
         self._precision, self._layout = check_precision(precision), check_layout(layout)
+        self._metadata: dict[str, Any] = {}
+
+    @abstractmethod
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What `save` writes: a description for JSON, and arrays."""
 
     @abstractmethod
     def _build_graph(self) -> Graph: ...
@@ -70,6 +78,11 @@ class Model(ABC):
     def layout(self) -> str:
         """The order of axes that `run` and `vjp` expect by default: T is time, N the batch, S the features."""
         return self._layout
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Notes from the file, such as "sample_rate"."""
+        return MappingProxyType(self._metadata)
 
     @property
     def weights(self) -> Mapping[str, Array]:
@@ -112,10 +125,23 @@ class Model(ABC):
 
     def with_layout(self, layout: str) -> Self:
         """Return the model with another default layout."""
-        layout = check_layout(layout)
-        model = self._rebuilt(self._named_weights(), self._precision)
-        model._layout = layout
-        return model
+        return self._copy(_layout=check_layout(layout))
+
+    def with_metadata(self, metadata: Mapping[str, Any]) -> Self:
+        """Return the model with these notes added. They must be fit for JSON, and `save` keeps them."""
+        return self._copy(_metadata=json.loads(json.dumps({**self._metadata, **metadata})))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file that `load` reads on any machine. A failed save leaves the old file as it was."""
+        description, arrays = self._describe()
+        description.update(precision=self._precision, layout=self._layout, metadata=self._metadata)
+        with container.AtomicFile(path) as draft:
+            draft.write_bytes(container.pack("model", description, arrays))
+
+    def _copy(self, **changes: Any) -> Self:
+        copy = type(self).__new__(type(self))
+        copy.__dict__.update(self.__getstate__(), **changes)
+        return copy
 
     def run(
         self,
@@ -203,7 +229,7 @@ class Model(ABC):
 
     @cached_property
     def _state_layout(self) -> StateLayout:
-        return StateLayout(self._graph, self.dtype)
+        return StateLayout(self._graph, self.dtype, self._named_weights())
 
     @cached_property
     def _plan(self) -> Plan:

@@ -129,7 +129,10 @@ class Sequences:
     def shape_of(self, port: Port, collapsed: bool = False) -> Shape:
         """The shape in which the caller sees a port's frames."""
         if collapsed:
-            return port.shape if self.batch is None else (self.rows, *features(port))
+            axis, shape = (port.batch_axis or 0) * self.as_in_file, features(port)
+            if self.batch is None or (self.as_in_file and port.batch_axis is None and self.rows == 1):
+                return port.shape
+            return (*shape[:axis], self.rows, *shape[axis:])
         time, batch = self._axes_of(port)
         if batch is None:
             return (*port.shape[:time], self.steps, *port.shape[time:])
@@ -153,6 +156,8 @@ class Sequences:
     def restore(self, frames: Array, port: Port, collapsed: bool = False) -> Array:
         """View (time, row, feature) frames in the caller's layout."""
         time, batch = self._axes_of(port)
+        if collapsed and self.as_in_file and port.batch_axis:
+            return np.moveaxis(frames.reshape(self.rows, *features(port)), 0, port.batch_axis)
         if collapsed or (time, batch) in ((0, 1), (0, None)):
             return frames.reshape(self.shape_of(port, collapsed))
         if batch is None:

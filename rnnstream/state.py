@@ -1,11 +1,14 @@
 """A model's state as users see it, and its flat form in the engine."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from rnnstream import container
 from rnnstream.arrays import Array, as_numbers
 from rnnstream.graph.frame import Graph
 
@@ -16,10 +19,31 @@ class State(Mapping[str, Array]):
     The arrays are copies, which later steps do not change. With a batch, rows are their first axis.
     """
 
-    __slots__ = ("_arrays",)
+    __slots__ = ("_arrays", "_origin")
 
     def __init__(self, arrays: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         self._arrays = {name: as_numbers(name, array) for name, array in {**(arrays or {}), **named}.items()}
+        # The layout that made this state or, once it has been saved, the fingerprint of its model.
+        self._origin: StateLayout | str | None = None
+
+    def to_bytes(self) -> bytes:
+        """A versioned form without pickle. It restores only into the model that it came from."""
+        return container.pack("state", {"model": self._fingerprint(), "names": list(self)}, self._arrays)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "State":
+        try:
+            metadata, arrays = container.read_safetensors(bytes(data))
+            description = container.unpack("state", metadata, arrays)
+            return _restored({name: arrays[name] for name in description["names"]}, description["model"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"Cannot restore the state: {error}") from None
+
+    def _fingerprint(self) -> str | None:
+        return self._origin.fingerprint if isinstance(self._origin, StateLayout) else self._origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._arrays, self._fingerprint())
 
     def __getitem__(self, name: str) -> Array:
         try:
@@ -50,10 +74,17 @@ class State(Mapping[str, Array]):
         return f"State({', '.join(f'{name}: {array.shape}' for name, array in self._arrays.items())})"
 
 
+def _restored(arrays: dict[str, Array], fingerprint: str | None) -> State:
+    state = State(arrays)
+    state._origin = fingerprint
+    return state
+
+
 class StateLayout:
     """Converts between a `State` and the engine's array, which has one line for each row."""
 
-    def __init__(self, graph: Graph, dtype: np.dtype[Any]) -> None:
+    def __init__(self, graph: Graph, dtype: np.dtype[Any], weights: Mapping[str, Array]) -> None:
+        self._weights = weights
         self.size, self.dtype, self._order = graph.state_size, dtype, graph.state_order
         self._parts = {}
         start = 0
@@ -65,6 +96,14 @@ class StateLayout:
             zeros = {name: np.zeros(shape) for name, shape in graph.state.items()}
             self.initial = self.pack({**zeros, **graph.initial_state}, None)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart by their weights and state, whatever their precision."""
+        digest = hashlib.sha256(repr([(name, shape) for name, (_, shape) in self._parts.items()]).encode())
+        for _, array in sorted(self._weights.items()):
+            digest.update(np.ascontiguousarray(array, "<f4").data)
+        return digest.hexdigest()[:16]
+
     def pack(self, state: Mapping[str, Any] | None, rows: int | None, argument: str = "state") -> Array:
         """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row."""
         lines = np.empty((1 if rows is None else rows, self.size), self.dtype)
@@ -74,6 +113,8 @@ class StateLayout:
         if not isinstance(state, Mapping):
             wanted = f"a State or a dict with the keys {list(self._parts)}"
             raise TypeError(f"{argument} must be {wanted}, got {type(state).__name__}.")
+        if isinstance(state, State) and isinstance(state._origin, str) and state._origin != self.fingerprint:
+            raise ValueError(f"{argument} was saved from a model with other weights. Pass dict(state) to use it anyway.")
         if len(state) != len(self._parts) or any(name not in self._parts for name in state):
             raise ValueError(f"{argument} must have the keys {list(self._parts)}, got {list(state)}.")
         for name, (columns, shape) in self._parts.items():
@@ -92,5 +133,6 @@ class StateLayout:
             lines = lines[:, self._order]
         lead = (len(lines),) if batched else ()
         state = State.__new__(State)
+        state._origin = self
         state._arrays = {name: lines[:, at].reshape(lead + shape) for name, (at, shape) in self._parts.items()}
         return state

@@ -62,7 +62,7 @@ def _compile_pass(
     )
     values: list[tuple[Role, int, int, int, object]] = [(Role.LOCAL, 0, 0, 0, None)] * len(graph.sizes)
     for value in spans.keys() & graph.constants.keys():
-        values[value] = (Role.CONSTANT, 0, 0, 0, np.require(graph.constants[value], dtype, "AC"))
+        values[value] = (Role.CONSTANT, 0, 0, 0, np.require(graph.constants[value], dtype, ["A", "C"]))
     for value, place in places.items():
         role = Role.LOCAL
         if value in sequences:

@@ -31,7 +31,7 @@ class Formula(NamedTuple):
 IDENTITY = Formula("identity")
 
 
-@dataclass
+@dataclass(eq=False)
 class Node:
     """One operation. `docs/formats.md` lists the operands, options and arrays of each."""
 

@@ -13,6 +13,8 @@ from rnnstream.model import Gradients, Model, Result
 from rnnstream.sequences import Sequences
 from rnnstream.state import State
 
+NO_MASK_GRADIENT = "vjp does not follow a mask computed from the data. Leave that layer out, and pass mask= instead."
+
 
 class Signal(NamedTuple):
     """What flows from layer to layer while they are lowered."""
@@ -79,8 +81,13 @@ class Layer(Model):
     def _build_graph(self) -> Graph:
         if self._input_size is None:
             raise ValueError(f"{self!r} has no input size of its own. Put it in a Sequential with a layer that has.")
+        return self._graph_for(self._input_size)
+
+    def _graph_for(self, width: int) -> Graph:
+        if self._input_size not in (None, width):
+            raise ValueError(f"{self!r} takes {self._input_size} inputs, but gets {width}.")
         graph = Graph()
-        x = graph.add_value(self._input_size)
+        x = graph.add_value(width)
         y = self._lower(graph, Signal(x), "").view
         if y.value == x.value:
             y = graph.join(y)
@@ -95,13 +102,19 @@ class Layer(Model):
         return weights
 
     def _rebuilt(self, weights: Mapping[str, Array], precision: str, prefix: str = "") -> Self:
-        copy = type(self).__new__(type(self))
-        copy.__dict__.update(self.__getstate__(), _precision=precision)
+        copy = self._copy(_precision=precision)
         copy._arrays = {name: weights[prefix + name] for name in self._arrays}
         copy._children = {
             key: child._rebuilt(weights, precision, prefix + key) for key, child in self._children.items()
         }
         return copy
+
+    def _tree(self) -> dict[str, Any]:
+        children = {key: child._tree() for key, child in self._children.items()}
+        return {"type": type(self).__name__, "options": self._options, "weights": list(self._arrays), "children": children}
+
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        return {"layer": self._tree()}, self._named_weights()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

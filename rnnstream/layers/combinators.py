@@ -8,7 +8,7 @@ import numpy as np
 from rnnstream.arrays import Array
 from rnnstream.backprop import Frames, Pullback, Tape
 from rnnstream.graph.frame import Formula, Graph
-from rnnstream.layers.base import Layer, Signal
+from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal
 from rnnstream.model import check_precision
 
 MERGES = ("concat", "sum", "mul", "mean")
@@ -199,3 +199,18 @@ class Last(Layer):
             return dx
 
         return y, pullback
+
+
+class Masking(Layer):
+    """As in Keras: a frame whose features all equal `value` becomes zeros, and later recurrent layers skip it."""
+
+    def __init__(self, value: float = 0.0, *, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(dtype, layout, value=float(value))
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        value = graph.add_constant(np.array(self._options["value"]))._replace(width=x.view.width, varies=False)
+        live = graph.reduce_rows("largest", graph.apply("not_equal", x.view, value))
+        return x._replace(view=graph.apply("mul", x.view, live), live=live._replace(width=1, varies=True))
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        raise NotImplementedError(NO_MASK_GRADIENT)

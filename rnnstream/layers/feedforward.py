@@ -12,11 +12,9 @@ from rnnstream.engine.steps import Product
 from rnnstream.graph.frame import IDENTITY, Graph, View, whole
 from rnnstream.graph.steps import coded
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation, record_activation
-from rnnstream.layers.base import Layer, Signal, uniform
+from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal, uniform
+from rnnstream.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
 
-# Token numbers travel as floats, which are exact up to here.
-LARGEST_VOCABULARY = 2**24
-LONGEST_HISTORY = 2**26  # elements
 
 
 class Affine(Layer):
@@ -92,8 +90,8 @@ class Conv1d(Affine):
         super().__init__(w, bias, 3, act, dtype, layout)
         self._options["dilation"] = dilation = as_count("dilation", dilation)
         taps, channels, _ = self._arrays["w"].shape
-        if (taps - 1) * dilation * channels > LONGEST_HISTORY:
-            raise ValueError(f"dilation {dilation} needs a history of more than {LONGEST_HISTORY} numbers.")
+        if (taps - 1) * dilation * channels > LARGEST_TENSOR:
+            raise ValueError(f"dilation {dilation} needs a history of more than {LARGEST_TENSOR} numbers.")
         self._delays = [dilation * tap for tap in reversed(range(taps))]
 
     @classmethod
@@ -163,7 +161,7 @@ class Embedding(Layer):
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         if self._options["mask_zero"]:
-            raise NotImplementedError("vjp does not follow a mask computed from the data. Pass mask= instead.")
+            raise NotImplementedError(NO_MASK_GRADIENT)
 
         def pullback(tape: Tape, dy: Array) -> Array:
             gradient = tape.weights[prefix + "w"] = np.zeros_like(self._arrays["w"])
@@ -176,15 +174,11 @@ class Embedding(Layer):
         return f"Embedding({len(self._arrays['w'])} tokens -> {self._output_size})"
 
 
-class LayerNorm(Layer):
-    """Standardises each frame, then multiplies it by `gain` and adds `bias`."""
+class Scale(Layer):
+    """Multiplies each feature by its `gain` and adds its `bias`, as batch normalisation does at inference."""
 
-    def __init__(
-        self, gain: Any, bias: Any = None, *, eps: float = 1e-5, dtype: Any = "float32", layout: str = "TNS"
-    ) -> None:
-        if not 0 <= float(eps) < np.inf:
-            raise ValueError(f"eps must be finite and not negative, got {eps}.")
-        super().__init__(dtype, layout, eps=float(eps))
+    def __init__(self, gain: Any, bias: Any = None, *, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(dtype, layout)
         self._input_size = self._output_size = len(self._keep("gain", gain, ndim=1))
         self._keep_optional("bias", bias, (self._input_size,))
 
@@ -193,21 +187,46 @@ class LayerNorm(Layer):
         rng = np.random.default_rng(seed)
         return cls(1 + uniform(rng, input_size, input_size), uniform(rng, input_size, input_size), **options)
 
-    def _normalise(self, graph: Graph, x: View) -> View:
-        y = graph.apply("mul", graph.standardise(x, self._options["eps"]), graph.add_constant(self._arrays["gain"]))
+    def _scale(self, graph: Graph, x: View) -> View:
+        y = graph.apply("mul", x, graph.add_constant(self._arrays["gain"]))
         return graph.apply("add", y, graph.add_constant(self._arrays["bias"])) if "bias" in self._arrays else y
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        return x._replace(view=self._normalise(graph, x.view))
+        return x._replace(view=self._scale(graph, x.view))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         def pullback(tape: Tape, dy: Array) -> Array:
-            rows, dy = frames.live_rows(x), frames.live_rows(dy)
-            deviation = np.sqrt(rows.var(1, keepdims=True) + self._options["eps"])
-            standard = (rows - rows.mean(1, keepdims=True)) / deviation
-            tape.weights.update({prefix + "gain": (dy * standard).sum(0), prefix + "bias": dy.sum(0)})
-            d = dy * self._arrays["gain"]
-            d -= d.mean(1, keepdims=True) + standard * (d * standard).mean(1, keepdims=True)
-            return frames.spread(d / deviation)
+            rows = frames.live_rows(dy)
+            tape.weights.update({prefix + "gain": (rows * frames.live_rows(x)).sum(0), prefix + "bias": rows.sum(0)})
+            return frames.spread(rows * self._arrays["gain"])
 
-        return frames.apply(self._normalise, x), pullback
+        return frames.apply(self._scale, x), pullback
+
+
+class LayerNorm(Scale):
+    """Standardises each frame, then multiplies it by `gain` and adds `bias`."""
+
+    def __init__(
+        self, gain: Any, bias: Any = None, *, eps: float = 1e-5, dtype: Any = "float32", layout: str = "TNS"
+    ) -> None:
+        if not 0 <= float(eps) < np.inf:
+            raise ValueError(f"eps must be finite and not negative, got {eps}.")
+        super().__init__(gain, bias, dtype=dtype, layout=layout)
+        self._options["eps"] = float(eps)
+
+    def _standardise(self, graph: Graph, x: View) -> View:
+        return graph.standardise(x, self._options["eps"])
+
+    def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        return super()._lower(graph, x._replace(view=self._standardise(graph, x.view)), prefix)
+
+    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
+        standard = frames.apply(self._standardise, x)
+        y, through_scale = super()._record(tape, frames, standard, prefix)
+
+        def pullback(tape: Tape, dy: Array) -> Array:
+            d, rows = frames.live_rows(through_scale(tape, dy)), frames.live_rows(standard)
+            d -= d.mean(1, keepdims=True) + rows * (d * rows).mean(1, keepdims=True)
+            return frames.spread(d / np.sqrt(frames.live_rows(x).var(1, keepdims=True) + self._options["eps"]))
+
+        return y, pullback

@@ -1,0 +1,209 @@
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from onnx_tools import Builder, assert_outputs, check_frame, expected, onnx
+from zoo import normal
+
+import rnnstream as rs
+from rnnstream.importers.onnx.interpreter import LAYOUT_OPERATORS
+from rnnstream.importers.onnx.operators import OPERATORS
+
+CLAIMED = sorted({*OPERATORS, *LAYOUT_OPERATORS})
+# The inputs that may vary at run time, where that is not just the first. The rest become constants.
+VARIABLE = dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "PRelu", "Concat", "Clip"), range(9))
+VARIABLE |= dict.fromkeys(("MatMul", "Gemm", "Einsum", "LayerNormalization"), range(3))
+VARIABLE |= {"ScatterND": (0, 2), "ScatterElements": (0, 2), "Where": (1, 2), "LSTM": (0, 5, 6)}
+# Training, indices of maxima, scatters that combine, and masks of dropout are refused.
+REFUSED = ("training", "argmax", "with_reduction", "duplicate_indices", "scatternd_m", "scatternd_add", "_mask")
+reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@cache
+def node_cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases(None) if case.model and len(case.model.graph.node) == 1]
+
+
+def is_ours(case, op):
+    """Cases on non-empty float32 or float64 tensors, at the opsets that we read."""
+    inputs, outputs = case.data_sets[0]
+    data = [inputs[op == "Where"], outputs[0]] if case.model.graph.node[0].op_type == op else [None]
+    floats = all(getattr(array, "dtype", None) in (np.float32, np.float64) and array.size for array in data)
+    return floats and case.model.opset_import[0].version >= 9 and all(hasattr(array, "dtype") for array in inputs)
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("op", CLAIMED)
+def test_the_onnx_packages_node_cases(op, tmp_path):
+    for case in node_cases():
+        case.data_sets = [[list(map(as_array, side)) for side in case.data_sets[0]]]
+    cases = [case for case in node_cases() if is_ours(case, op)]
+    assert cases
+    for case in cases:
+        (inputs, outputs), graph, path = case.data_sets[0], case.model.graph, tmp_path / f"{case.name}.onnx"
+        onnx.save(case.model, path)
+        values = dict(zip([value.name for value in graph.input], inputs, strict=True))
+        names = list(graph.node[0].input)
+        for slots in {VARIABLE.get(op, (0,)), VARIABLE.get(op, (0,))[:1]}:
+            variable = {name: values[name] for k, name in enumerate(names) if k in slots and name}
+            arguments = {"state": {}, "constants": {k: v for k, v in values.items() if k not in variable}}
+            if any(word in case.name for word in REFUSED):
+                with pytest.raises(ValueError, match="does not support"):
+                    rs.load(path, **arguments)
+                continue
+            if op in ("LSTM", "GRU", "RNN") and len(variable) == 1:
+                y = rs.load(path, time_axis=int("batchwise" in case.name), **arguments).run(variable).y
+            else:
+                y = rs.load(path, dtype=outputs[0].dtype, **arguments).stream().step(variable)
+            for actual, wanted in zip(y.values() if isinstance(y, dict) else [y], outputs, strict=True):
+                assert actual.shape == wanted.shape, case.name
+                assert_allclose(actual, wanted, rtol=case.rtol, atol=1e-6, err_msg=case.name)
+
+
+@st.composite
+def windows(draw):
+    space = draw(st.integers(1, 2))
+
+    def each(low, high):
+        return [draw(st.integers(low, high)) for _ in range(space)]
+
+    return each(8, 12), each(1, 4), {"strides": each(1, 3), "dilations": each(1, 2), "pads": each(0, 2) + each(0, 2)}
+
+
+@reusing_tmp_path
+@given(windows(), st.sampled_from(["Conv", "ConvTranspose"]), st.sampled_from([(1, 3, 5), (2, 2, 3), (5, 1, 1), (3, 1, 2), (2, 3, 17)]))
+def test_convolutions(tmp_path, window, op, channels):
+    (size, kernel, attributes), (groups, inputs, outputs), b = window, channels, Builder()
+    shape = (groups * outputs, inputs) if op == "Conv" else (groups * inputs, outputs)
+    if op == "ConvTranspose":
+        attributes["output_padding"] = [stride - 1 for stride in attributes["strides"]]
+    x = normal(2, groups * inputs, *size)
+    y = getattr(b, op)(b.input("x", x.shape), b.random(*shape, *kernel), b.random(groups * outputs), group=groups, **attributes)
+    y = b.BatchNormalization(y, *(b.random(groups * outputs) + 1.5 for _ in range(4)))
+    check_frame(b.save(tmp_path, y=b.PRelu(y, [np.float32(0.3)])), x=x)
+
+
+@reusing_tmp_path
+@given(windows(), st.sampled_from(["MaxPool", "AveragePool"]), st.integers(0, 1), st.integers(0, 1))
+def test_pools(tmp_path, window, op, ceil_mode, count_pads):
+    (size, kernel, attributes), b = window, Builder(19)
+    attributes["pads"] = [min(pad, taps - 1) for pad, taps in zip(attributes["pads"], kernel * 2, strict=True)]
+    attributes |= {"count_include_pad": count_pads} if op == "AveragePool" else {}
+    x = normal(1, 3, *size)
+    check_frame(b.save(tmp_path, y=getattr(b, op)(b.input("x", x.shape), kernel_shape=kernel, ceil_mode=ceil_mode, **attributes)), x=x)
+
+
+def random_node(b, x, shape, draw):
+    """Add a node that keeps the rank, and return its output and shape."""
+    axis, shape = draw(st.integers(0, len(shape) - 1)), list(shape)
+    kind = draw(st.sampled_from(["transpose", "slice", "pad", "concat", "reshape", "matmul", "constant", "reduce", "softmax", "unary", "attend", "norm"]))
+    if kind == "transpose":
+        order = draw(st.permutations(range(len(shape))))
+        return b.Transpose(x, perm=order), [shape[k] for k in order]
+    if kind == "slice":
+        start, step = draw(st.integers(0, shape[axis] - 1)), draw(st.sampled_from([1, 2, -1]))
+        shape[axis] = len(range(shape[axis])[start::step])
+        return b.Slice(x, [start], [99 * step], [axis], [step]), shape
+    if kind == "pad":
+        shape[axis] += 3
+        return b.Pad(x, [1, 2], draw(st.sampled_from([0.0, 0.5])), [axis]), shape
+    if kind == "concat":
+        shape[axis] *= 2
+        return b.Concat(x, b.Tanh(x), axis=axis), shape
+    if kind == "reshape":
+        return b.Reshape(x, shape[::-1]), shape[::-1]
+    if kind == "matmul":
+        width = draw(st.integers(1, 20))
+        return b.MatMul(x, b.random(width, shape[-1]).T), [*shape[:-1], width]
+    if kind == "attend":
+        return b.MatMul(b.Softmax(b.Einsum(x, x, equation="bik,bjk->bij")), x), shape
+    if kind == "constant":
+        operands = [x, b.random(*(draw(st.sampled_from([1, size])) for size in shape))][:: draw(st.sampled_from([1, -1]))]
+        return getattr(b, draw(st.sampled_from(["Add", "Sub", "Mul", "Min", "Max"])))(*operands), shape
+    if kind == "reduce":
+        return b.Sub(x, getattr(b, draw(st.sampled_from(["ReduceMean", "ReduceMax", "ReduceL2"])))(x, [axis])), shape
+    if kind == "norm":
+        return b.LayerNormalization(x, b.random(*shape[axis:]), axis=axis, epsilon=0.1), shape
+    return b.Softmax(x, axis=axis) if kind == "softmax" else getattr(b, draw(st.sampled_from(["Relu", "Neg", "Elu", "Sigmoid"])))(x), shape
+
+
+@reusing_tmp_path
+@given(st.lists(st.integers(1, 9), min_size=3, max_size=3), st.integers(1, 8), st.data())
+def test_random_graphs(tmp_path, shape, length, data):
+    b, x = Builder(), normal(*shape)
+    values = [b.input("x", shape)]
+    for _ in range(length):
+        value, shape = random_node(b, values[-1], shape, data.draw)
+        values.append(value)
+    check_frame(b.save(tmp_path, y=values[-1], middle=data.draw(st.sampled_from(values))), x=x)
+
+
+@pytest.mark.parametrize("opset", [9, 11, 12])
+def test_older_opsets(tmp_path, opset):
+    b, x = Builder(opset), normal(2, 3, 4)
+    y = b.Softmax(b.Unsqueeze(b.input("x", x.shape), axes=[0, 3]), axis=2)
+    y = b.Split(b.Squeeze(y, axes=[0, 3]), axis=2, split=[1, 3], outputs=2)[1]
+    if opset == 9:
+        y = b.Clip(b.Pad(b.Slice(y, starts=[1], ends=[9], axes=[1]), pads=[0, 1, 0, 0, 0, -1], value=0.5), max=0.2)
+    check_frame(b.save(tmp_path, y=b.ReduceSum(y, axes=[0], keepdims=0)), x=x)
+
+
+CELL_ATTRIBUTES = [
+    ("LSTM", {}),
+    ("LSTM", {"clip": 0.4, "input_forget": 1}),
+    ("LSTM", {"activations": ["HardSigmoid", "Relu", "ScaledTanh"], "activation_alpha": [0.3, 1.5], "activation_beta": [0.4, 0.7]}),
+    ("GRU", {}),
+    ("GRU", {"linear_before_reset": 1, "clip": 0.5}),
+    ("GRU", {"activations": ["HardSigmoid", "LeakyRelu"]}),
+    ("RNN", {}),
+    ("RNN", {"activations": ["Softsign"], "clip": 0.3}),
+]
+
+
+@pytest.mark.parametrize("lengths", [None, "constant", "input"])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(("op", "attributes"), CELL_ATTRIBUTES)
+def test_recurrent_nodes_match_onnx_runtime(tmp_path, op, attributes, direction, lengths):
+    b, count, sizes = Builder(), 1 + (direction == "bidirectional"), np.array([2, 5, 0], np.int32)
+    attributes = {name: value * count if isinstance(value, list) else value for name, value in attributes.items()}
+    feeds = {"x": normal(5, 3, 4), "h": normal(count, 3, 6) / 2} | ({"lengths": sizes} if lengths == "input" else {})
+    for name, array in feeds.items():
+        b.input(name, array.shape, array.dtype)
+    rest = [{None: "", "constant": sizes, "input": "lengths"}[lengths], "h"]
+    rest += [b.random(count, 3, 6), 3 * b.random(count, 18)] * (op == "LSTM")
+    outputs = b.cell(op, "x", 4, 6, *rest, directions=count, direction=direction, **attributes)
+    check_frame(b.save(tmp_path, **dict(zip(("y", "y_h", "y_c"), outputs, strict=False))), **feeds)
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_layout_1_equals_layout_0_transposed(tmp_path, steps):
+    x, h, results = normal(steps, 3, 4), normal(2, 3, 6), []
+    for layout in (0, 1):
+        b, feeds = Builder(), {"x": x.swapaxes(0, layout), "h": h.swapaxes(0, layout)}
+        y, y_h, _ = b.cell("LSTM", b.input("x", feeds["x"].shape), 4, 6, "", b.input("h", feeds["h"].shape), directions=2, layout=layout)
+        results.append(rs.load(b.save(tmp_path, y=y, y_h=y_h), state={}).stream().step(feeds))
+    assert_outputs(results[1], {"y": results[0]["y"].transpose(2, 0, 1, 3), "y_h": results[0]["y_h"].swapaxes(0, 1)})
+
+
+def test_indices_and_lengths_out_of_range_are_errors_at_run_time(tmp_path):
+    b = Builder()
+    x = b.Gather(b.random(4, 1, 7), b.Add(b.input("tokens", [3], np.int64), 1), axis=2)
+    y = b.cell("GRU", b.Transpose(x, perm=[2, 1, 0]), 4, 2, b.input("lengths", [1], np.int32))[0]
+    feeds = {"tokens": np.array([5, -8, 0]), "lengths": np.array([2], np.int32)}
+    path = b.save(tmp_path, y=y)
+    stream = rs.load(path).stream()
+    assert_outputs(stream.step(feeds), expected(path, **feeds))
+    for wrong in ({"tokens": [6, 0, 0]}, {"lengths": [4]}, {"lengths": [-1]}):
+        with pytest.raises(IndexError, match="from -7 to 6 for Gather 'n1' and from 0 to 3"):
+            stream.step(feeds | wrong)
