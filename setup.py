@@ -44,10 +44,10 @@ def extension(name: str, source: Path, flags: list[str]) -> Extension:
     return Extension(
         name,
         [str(source)],
-        include_dirs=[str(KERNELS), numpy.get_include()],
+        include_dirs=[str(KERNELS), "rnnstream/include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=["-g0", "-Wno-unused-function", *flags],
-        depends=[str(header) for header in KERNELS.glob("*.h")],
+        depends=[str(header) for header in Path("rnnstream").rglob("*.h")],
     )
 
 

@@ -11,6 +11,8 @@ from benchmarks.timing import peak_rate
 SECTIONS = {
     "layers": ("layers", ()),
     "odd": ("layers", (True,)),
+    "models": ("models", ()),
+    "realtime": ("realtime", ()),
     "training": ("training", ()),
     "ops": ("ops", ()),
 }

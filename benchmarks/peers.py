@@ -1,5 +1,7 @@
 """Runs an ONNX model in ONNX Runtime and OpenVINO, each at its best settings."""
 
+import logging
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import openvino as ov
+from onnxruntime.quantization import quantize_dynamic
 
 from benchmarks.timing import Call
 
@@ -23,6 +26,16 @@ def onnxruntime_session(model: onnx.ModelProto, threads: int = 1) -> ort.Inferen
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def quantised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime's dynamic int8, for its products and LSTMs. Its int8 convolutions are slower than float32."""
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, f"{folder}/float.onnx")
+        options = {"op_types_to_quantize": ["MatMul", "LSTM"], "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
+        quantize_dynamic(f"{folder}/float.onnx", f"{folder}/int8.onnx", **options)
+        return onnx.load(f"{folder}/int8.onnx")
 
 
 def onnxruntime_peer(model: onnx.ModelProto, feeds: Feeds) -> Peer:

@@ -1,6 +1,7 @@
 """A fast CPU runtime for LSTM, GRU and SRU networks, a frame or a batch at a time."""
 
-from rnnstream.config import show_config
+from rnnstream.config import get_include, show_config
+from rnnstream.framer import Framer
 from rnnstream.importers.load import load
 from rnnstream.importers.pytorch import from_torch
 from rnnstream.layers.activation import Activation
@@ -9,6 +10,7 @@ from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual,
 from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
 from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
 from rnnstream.model import Gradients, Model, Result
+from rnnstream.pool import Pool
 from rnnstream.state import State
 from rnnstream.stream import Stream
 
@@ -22,12 +24,14 @@ __all__ = [
     "Conv1d",
     "Dense",
     "Embedding",
+    "Framer",
     "Gradients",
     "Last",
     "Layer",
     "LayerNorm",
     "Masking",
     "Model",
+    "Pool",
     "Residual",
     "Result",
     "Reverse",
@@ -36,6 +40,7 @@ __all__ = [
     "State",
     "Stream",
     "from_torch",
+    "get_include",
     "load",
     "show_config",
 ]

@@ -1,8 +1,14 @@
 """Tells how this installation computes."""
 
 import platform
+from pathlib import Path
 
 from rnnstream.kernels import table
+
+
+def get_include() -> str:
+    """The folder that holds `rnnstream.h`."""
+    return str(Path(__file__).parent / "include")
 
 
 def get_config() -> dict[str, str]:

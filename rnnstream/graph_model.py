@@ -135,8 +135,8 @@ class WindowModel(Model):
         )
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {port.name: port.shape for port in self._ports}
+    def _input_ports(self) -> list[Port]:
+        return self._ports
 
     def why_not_stream(self, carry: bool = False) -> str | None:
         return f"{self._reason}. Use run()."

@@ -14,9 +14,10 @@ from rnnstream import container
 from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
 from rnnstream.engine.plan import Plan
 from rnnstream.graph.compile import compile_graph, frame_by_frame
-from rnnstream.graph.frame import Graph
+from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph.schedule import collapsed_values
 from rnnstream.graph.steps import DTYPES
+from rnnstream.pool import Pool
 from rnnstream.runner import Runner
 from rnnstream.sequences import Sequences, check_layout
 from rnnstream.state import State, StateLayout
@@ -92,7 +93,7 @@ class Model(ABC):
     @property
     def inputs(self) -> dict[str, Shape]:
         """The shape of one frame of each input."""
-        return {port.name: port.shape for port in self._graph.inputs}
+        return {port.name: port.shape for port in self._input_ports}
 
     @property
     def outputs(self) -> dict[str, Shape]:
@@ -201,6 +202,10 @@ class Model(ABC):
         """
         return Stream(self._open(carry), batch, state, threads)
 
+    def pool(self, threads: int = 1, *, carry: bool = False) -> Pool:
+        """Open a pool, in which streams come and go, and any of them advance together as one batch."""
+        return Pool(self._open(carry), threads)
+
     def why_not_stream(self, carry: bool = False) -> str | None:
         """The reason why `stream` would refuse this model, or None."""
         for node in self._graph.nodes:
@@ -218,6 +223,10 @@ class Model(ABC):
         if reason := self.why_not_stream(carry):
             raise ValueError(f"This model cannot stream: {reason}")
         return self._runner
+
+    @property
+    def _input_ports(self) -> list[Port]:
+        return self._graph.inputs
 
     @cached_property
     def _graph(self) -> Graph:

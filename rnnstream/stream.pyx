@@ -84,6 +84,11 @@ cdef class Stream:
         """Return to the model's initial state: all rows, those with these indices, or those marked True."""
         self._overwrite(... if rows is None else chosen_rows(rows, len(self.lines)), self.runner.layout.initial)
 
+    def c_entry(self):
+        """Return function pointers through which C code can advance this stream without Python."""
+        from rnnstream.c_entry import CEntry
+        return CEntry(self)
+
     def _overwrite(self, rows, lines):
         self.claim()
         try:

@@ -71,6 +71,19 @@ def test_keras_3_files(name, suffix, functional, tmp_path):
         assert_allclose(rs.load(tmp_path / "ours").run(x[1]).y, model.run(x).y[1], atol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["masked", "masked_last"])
+def test_masks_pass_through_recurrent_layers_in_other_releases(name, tmp_path):
+    layers, x = MODELS[name](), normal(2, 9, 3)
+    x[0, :3] = x[1, 4] = x[1, 7:] = 0.5
+    for layer in layers:
+        layer.supports_masking = True
+    theirs = randomised(keras.Sequential([keras.Input((9, 3)), *layers]))
+    theirs.save(tmp_path / "model.h5")
+    with h5py.File(tmp_path / "model.h5", "a") as file:
+        file.attrs["keras_version"] = "3.15.1"
+    assert_allclose(rs.load(tmp_path / "model.h5").run(x).y, theirs.predict(x, verbose=0), atol=2e-5)
+
+
 def test_a_stateful_model_streams(tmp_path):
     theirs, x = randomised(keras.Sequential([keras.Input(batch_shape=(1, 1, 2)), L.LSTM(3, stateful=True)])), normal(5, 2)
     theirs.save(tmp_path / "model.keras")
@@ -80,8 +93,8 @@ def test_a_stateful_model_streams(tmp_path):
 
 def test_what_is_not_supported_is_listed(tmp_path):
     source = keras.Input((5, 2))
-    keras.Sequential([source, L.Dense(2, "gelu"), L.UpSampling1D(), L.GRU(2), L.Lambda(abs)]).save(tmp_path / "a.keras")
-    with pytest.raises(ValueError, match=r"a\.keras: .*activation gelu .*; UpSampling1D .*; Lambda"):
+    keras.Sequential([source, L.Dense(2, "gelu"), L.UpSampling1D(), L.GRU(2), L.UnitNormalization()]).save(tmp_path / "a.keras")
+    with pytest.raises(ValueError, match=r"a\.keras: .*activation gelu .*; UpSampling1D .*; UnitNormalization"):
         rs.load(tmp_path / "a.keras")
     keras.Model(source, L.Add(name="join")([source, L.Dense(2)(source)])).save(tmp_path / "b.keras")
     with pytest.raises(ValueError, match=r"not one chain, at \['join'\]"):

@@ -29,7 +29,7 @@ def test_silero(name, state, tmp_path):
     model, golden = rs.load(shared("models", "silero-vad", name), **SILERO | {"state": state}), np.load(shared("models", "silero-vad", "golden.npz"))
     check(model, golden["input"], golden["output"], 1e-5, tmp_path)
     assert "recur" in ops_of(model)
-    assert model.metadata == {"sample_rate": 16000}
+    assert model.metadata == {"sample_rate": 16000, "state_outputs": SILERO["state"]}
     assert abs(model.with_precision("int16").run(golden["input"]).y.ravel() - golden["output"]).max() < 2e-2
 
 
@@ -37,7 +37,7 @@ def test_dtln():
     first, second = (rs.load(shared("models", "dtln", f"model_{k}.onnx")) for k in (1, 2))
     assert ops_of(first).count("recur") == ops_of(second).count("recur") == 2
     golden = np.load(shared("models", "dtln", "golden.npz"))
-    spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(np.pad(golden["noisy"], (384, 0)), 512)[::128])
+    spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(golden["noisy"], 512)[::128])
     masked = np.fft.irfft(spectra * first.run(abs(spectra)).y[:, 0, 0])
     enhanced = np.zeros(len(golden["noisy"]) + 512)
     for index, block in enumerate(second.run(masked).y[:, 0, 0]):

@@ -129,7 +129,7 @@ cdef class Pass:
 
     cdef void run_chunk(self, Call* call, Span span, Chunk* chunk, char* memory) noexcept nogil:
         cdef Py_ssize_t index, size, stride, frames = chunk.steps * chunk.rows
-        cdef bint state_in_place = chunk.rows == 1 or (span.adjacent and not call.slots)
+        cdef bint state_in_place = chunk.rows == 1 or (span.adjacent and not call.lines)
         cdef bint all_in_place = True
         cdef const Value* value
         cdef const Sequence* sequence

@@ -15,4 +15,4 @@ cdef class Plan:
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1
     cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept
-    cdef void run_alone(self, Call* call, Scratch* scratch) noexcept nogil
+    cdef void run_alone(self, Call* call, Scratch* scratch, char* backup) noexcept nogil

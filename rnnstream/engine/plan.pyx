@@ -12,7 +12,7 @@ from rnnstream.engine.driver cimport READ, WRITE, Pass
 from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type, state_of
 from rnnstream.engine.steps cimport Step, item_of, length_of
 from rnnstream.engine.workers cimport run_tasks, useful_threads
-from rnnstream.kernels.table cimport Rows, from_row, rows_at
+from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, Rows, float_mode, from_row, rows_at, set_float_mode
 
 cnp.import_array()
 
@@ -151,12 +151,20 @@ cdef class Plan:
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept:
         return (<Pass>self.stages[0][0]).scratch_size(steps, rows)
 
-    cdef void run_alone(self, Call* call, Scratch* scratch) noexcept nogil:
-        """Run a plan of one pass on this thread, with no Python and no allocation."""
+    cdef void run_alone(self, Call* call, Scratch* scratch, char* backup) noexcept nogil:
+        """Run a plan of one pass on this thread, with no Python and no allocation. `backup` has room for the state."""
         cdef PyObject* only = item_of(item_of(<PyObject*>self.stages, 0), 0)
         cdef Py_ssize_t first, capacity = (<Pass>only).capacity
+        cdef Rows saved = rows_at(backup, self.state_size * self.itemsize)
+        if self.index_error is not None:
+            copy_state(call, saved, False)
+        mode = float_mode()
+        set_float_mode(mode | FLUSH_SUBNORMALS)
         for first from 0 <= first < call.rows by capacity:
             (<Pass>only).run(call, first, min(capacity, call.rows - first), scratch)
+        set_float_mode(mode)
+        if call.failed:
+            copy_state(call, saved, True)
 
 
 def plan_of_step(Step step not None, inputs, outputs, Py_ssize_t state_size, bint reverse):

@@ -1,7 +1,7 @@
 # Frames in the caller's memory, and which of them are live.
 from libc.stdint cimport int64_t, uint8_t
 
-from rnnstream.kernels.table cimport Rows, from_row
+from rnnstream.kernels.table cimport Rows, from_row, rows_at
 
 
 cdef enum Element:
@@ -21,7 +21,7 @@ cdef struct Call:
     Py_ssize_t steps, rows
     Sequence* sequences  # the plan's inputs, its outputs, then what passes hand each other
     Rows state
-    const Py_ssize_t* slots  # optional: each row's line in `state`
+    char** lines  # optional: where each row's state is, in place of `state`
     const Py_ssize_t* lengths  # optional
     const uint8_t* mask  # optional: (steps, rows), contiguous
     bint failed
@@ -36,7 +36,7 @@ cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcep
 
 
 cdef inline Rows state_of(const Call* call, Py_ssize_t row) noexcept nogil:
-    return from_row(call.state, call.slots[row] if call.slots else row)
+    return rows_at(call.lines[row], 0) if call.lines else from_row(call.state, row)
 
 
 ctypedef fused source_type:

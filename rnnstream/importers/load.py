@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from rnnstream import container
+from rnnstream.importers.advice import MissingArgumentsError
 from rnnstream.importers.native import load_native
 from rnnstream.importers.pytorch import from_torch
 from rnnstream.limits import LARGEST_FILE, LARGEST_TEXT, check_limit
 from rnnstream.model import Model, check_precision
 
+KERAS_SUFFIXES, JSON_SUFFIXES = (".h5", ".hdf5", ".keras"), (".json", ".nam", ".aidax")
+PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
+FOREIGN_SUFFIXES = (".onnx", *KERAS_SUFFIXES, *JSON_SUFFIXES, *PICKLE_SUFFIXES)
 ONNX_ARGUMENTS = ("state", "constants", "shapes", "time_axis")
 STATE_DICT_ARGUMENTS = ("prefix", "kind", "nonlinearity")
 # What reading a file that is not what it claims to be can raise.
@@ -65,8 +69,10 @@ def load(
         model = _read(path, arguments, precision)
         # Compiling checks the rest, and leaves nothing slow for the first frame.
         model._plan  # noqa: B018
+    except MissingArgumentsError:
+        raise
     except ValueError as error:
-        raise ValueError(f"Cannot load {path}: {error}") from None
+        raise ValueError(f"Cannot load {path}: {error}") from error.__cause__
     except MALFORMED as error:
         raise ValueError(f"Cannot load {path}: It is malformed ({type(error).__name__}: {error}).") from error
     return model
@@ -85,11 +91,11 @@ def _read(path: Path, arguments: dict[str, Any], precision: str | None) -> Model
         from rnnstream.importers.onnx.importer import load_onnx
 
         return load_onnx(path, dtype, **_only(arguments, "an ONNX file", *ONNX_ARGUMENTS))
-    if suffix in (".h5", ".hdf5", ".keras"):
+    if suffix in KERAS_SUFFIXES:
         from rnnstream.importers.keras.importer import load_keras
 
         return load_keras(path, dtype, **_only(arguments, "a Keras file", "hard_sigmoid_slope"))
-    if suffix in (".json", ".nam", ".aidax"):
+    if suffix in JSON_SUFFIXES:
         from rnnstream.importers.amps import is_amp, load_amp
 
         check_limit("Its size in bytes", path.stat().st_size, LARGEST_TEXT)
@@ -102,7 +108,7 @@ def _read(path: Path, arguments: dict[str, Any], precision: str | None) -> Model
         if is_amp(weights):
             _only(arguments, "an amp model")
             return load_amp(weights, dtype)
-    elif suffix in (".pt", ".pth", ".ckpt", ".bin", ".pkl"):
+    elif suffix in PICKLE_SUFFIXES:
         raise ValueError("It is a pickle, which can run code. Use from_torch, or export to ONNX or safetensors.")
     else:
         metadata, arrays = container.read_safetensors(path.read_bytes())

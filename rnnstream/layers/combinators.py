@@ -202,12 +202,17 @@ class Last(Layer):
 
 
 class Masking(Layer):
-    """As in Keras: a frame whose features all equal `value` becomes zeros, and later recurrent layers skip it."""
+    """As in Keras: a frame whose features all equal `value` becomes zeros, and later recurrent layers skip it.
 
-    def __init__(self, value: float = 0.0, *, dtype: Any = "float32", layout: str = "TNS") -> None:
-        super().__init__(dtype, layout, value=float(value))
+    With None, later layers skip nothing, whatever earlier ones did.
+    """
+
+    def __init__(self, value: float | None = 0.0, *, dtype: Any = "float32", layout: str = "TNS") -> None:
+        super().__init__(dtype, layout, value=None if value is None else float(value))
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
+        if self._options["value"] is None:
+            return x._replace(live=None)
         value = graph.add_constant(np.array(self._options["value"]))._replace(width=x.view.width, varies=False)
         live = graph.reduce_rows("largest", graph.apply("not_equal", x.view, value))
         return x._replace(view=graph.apply("mul", x.view, live), live=live._replace(width=1, varies=True))

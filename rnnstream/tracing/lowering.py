@@ -37,7 +37,7 @@ def spacing(addresses: Array, may_repeat: bool = False) -> View | None:
 
 def lower(tracer: Tracer, inputs: list[tuple[Port, Array]], outputs: Mapping[str, Array]) -> Graph:
     """`inputs` pairs each port with its frame's addresses. `outputs` are whole traced tensors."""
-    ports = [_output_frame(tracer, name, addresses) for name, addresses in outputs.items()]
+    ports = [_output_frame(tracer, name, addresses, inputs[0][0].time_axis or 0) for name, addresses in outputs.items()]
     frames = [frame for _, frame in ports]
     memories = tracer.memories.values()
     old = np.concatenate([np.empty(0, np.int64), *(memory.old.reshape(-1) for memory in memories)])
@@ -71,13 +71,13 @@ def lower(tracer: Tracer, inputs: list[tuple[Port, Array]], outputs: Mapping[str
     return graph
 
 
-def _output_frame(tracer: Tracer, name: str, addresses: Array) -> tuple[Port, Array]:
+def _output_frame(tracer: Tracer, name: str, addresses: Array, usual_axis: int) -> tuple[Port, Array]:
     tracer.name = f"output {name!r}"
     if not addresses.size:
         raise ValueError(f"{tracer.name} is empty.")
     axis = time_axis_of(addresses) if tracer.steps else None
     if tracer.steps == 1 and 1 in addresses.shape:
-        axis = addresses.shape.index(1)
+        axis = usual_axis if addresses.shape[usual_axis : usual_axis + 1] == (1,) else addresses.shape.index(1)
     if axis is None:
         (frame,), order = tracer.one_frame([addresses.reshape(1, -1)])
         if tracer.steps and (order is not None or not values_in(frame) <= tracer.once | tracer.constants.keys()):

@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 class KerasFile(NamedTuple):
-    version: int | None
+    version: str  # empty if the file does not say
     input_shape: list[int | None]  # without the batch axis
     entries: list[Entry]
 
@@ -61,8 +61,8 @@ def _contents(version: Any, model: dict[str, Any], reader: "_Reader") -> KerasFi
     entries = list(reader.entries(model, reader.root, 0))
     configs = [entry.config for entry in entries[:1]] + [model["config"] if isinstance(model["config"], dict) else {}]
     shapes = [c[key] for c in configs for key in ("batch_shape", "batch_input_shape", "build_input_shape") if c.get(key)]
-    major = re.match(r"\d+", version.decode() if isinstance(version, bytes) else str(version))
-    return KerasFile(int(major[0]) if major else None, list(shapes[0][1:]) if shapes else [], [e for e in entries if e.kind != "InputLayer"])
+    version = version.decode() if isinstance(version, bytes) else str(version or "")
+    return KerasFile(version, list(shapes[0][1:]) if shapes else [], [e for e in entries if e.kind != "InputLayer"])
 
 
 def _sources(layer: dict[str, Any]) -> list[str]:

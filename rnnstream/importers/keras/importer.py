@@ -28,12 +28,15 @@ MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
 
 def load_keras(path: Path, precision: Any, hard_sigmoid_slope: float | None = None) -> Model:
     version, shape, entries = read_keras(path)
-    converter = Converter(hard_sigmoid_slope or {2: 0.2, 3: 1 / 6}.get(version or 0))
+    converter = Converter(hard_sigmoid_slope or {"2.": 0.2, "3.": 1 / 6}.get(version[:2]))
     parts: list[Part] = []
     unsupported: dict[str, str] = {}
     for entry in entries:
         try:
             parts += converter.convert(entry)
+            # This release alone drops the mask after these layers, so its models were trained that way.
+            if version == "3.16.0" and converter.masked and entry.kind in (*RECURRENT, "Bidirectional", "TimeDistributed"):
+                parts.append(Masking(None))
         except NotImplementedError as error:
             unsupported.setdefault(str(error), entry.config.get("name", ""))
     if unsupported:
@@ -118,7 +121,7 @@ class Converter:
             return Embedding(weights[0], mask_zero=config.get("mask_zero", False), dtype="float64")
         if kind == "Masking":
             self.masked, value = True, config["mask_value"]
-            return Activation("identity") if math.isnan(float(value)) else Masking(float(value))
+            return Masking(None if math.isnan(float(value)) else value)
         if kind == "Activation":
             return self.activation(config["activation"])
         if kind in ("LeakyReLU", "ELU"):

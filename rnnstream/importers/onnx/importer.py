@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ import onnx
 from rnnstream.arrays import Array, Shape
 from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph_model import GraphModel, WindowModel
+from rnnstream.importers.advice import MissingArgumentsError
 from rnnstream.importers.onnx.call import UnsupportedError
-from rnnstream.importers.onnx.file import opset_of, read_model
+from rnnstream.importers.onnx.file import attributes, opset_of, read_model
 from rnnstream.importers.onnx.interpreter import Interpreter, MissingConstantError
 from rnnstream.importers.onnx.pairing import evident_pairs
 from rnnstream.importers.onnx.signature import Blank, Request, Signature, declared_shape
@@ -32,10 +34,11 @@ def load_onnx(path: Path, precision: Any, **arguments: Any) -> Model:
     return model.with_metadata({"sample_rate": int(rate[0])}) if rate.size == 1 else model
 
 
-def import_onnx(model: onnx.ModelProto, request: Request, precision: Any) -> Model:
-    source = Source(model, Signature(model.graph, request))
+def import_onnx(proto: onnx.ModelProto, request: Request, precision: Any) -> Model:
+    source = Source(proto, Signature(proto.graph, request))
     if request.time_axis is None:
-        return GraphModel(source.frame_graph(), precision)
+        model = GraphModel(source.frame_graph(), precision)
+        return model.with_metadata({"state_outputs": source.pairs}) if source.pairs else model
     ports = source.ports()
     layout = {0: "TNS", 1: "NTS"}.get(ports[0].time_axis or 0, "NST")
     try:
@@ -62,6 +65,7 @@ class Trace:
 class Source:
     model: onnx.ModelProto
     signature: Signature
+    pairs: dict[str, str] = field(default_factory=dict)  # as the last trace had them
 
     def ports(self) -> list[Port]:
         """The inputs that have a time axis."""
@@ -119,6 +123,7 @@ class Source:
 
     def lowered(self, trace: Trace, ports: list[Port] | None = None) -> Graph:
         pairs, tracer = self.state_pairs(trace), trace.tracer
+        self.pairs = dict(pairs)
         own, tracer.memories = tracer.memories, {}
         for source, target in pairs.items():
             tracer.memories[source] = Memory(trace.inputs[source], trace.outputs[target])
@@ -152,7 +157,12 @@ class Source:
                     return axis
             except (ValueError, NotFrameWiseError):
                 continue
-        return axes[-1]
+        # The length 1 is written into the graph. Follow the first recurrent node's time axis back to the input.
+        axis = 0
+        for node in reversed(list(takewhile(lambda node: node.op_type not in ("LSTM", "GRU", "RNN"), self.model.graph.node))):
+            order = attributes(node).get("perm", []) if node.op_type == "Transpose" else []
+            axis = order[axis] if len(order) == len(shape) else axis
+        return axis if axis in axes else axes[-1]
 
     def streaming_graph(self) -> Graph:
         """Two lengths must give the same frame, or something in the graph depends on the length."""
@@ -168,7 +178,7 @@ class Source:
                 if not steps < error.steps < LONGEST_TRACE or steps > SHORTEST_PROBE + 4096:
                     raise
                 steps = max(error.steps, steps + steps // 2)
-            except UnsupportedError:
+            except (UnsupportedError, MissingArgumentsError):
                 raise
             except ValueError as error:
                 if not 0 < declared < LONGEST_TRACE:

@@ -19,7 +19,7 @@ from rnnstream.tracing.tracer import Operand, Tensor, TooShortError, Tracer, tim
 
 # Operators that only move elements, and which of their inputs hold them. They run on addresses.
 ALL = range(2**31)
-LAYOUT_OPERATORS: dict[str, Any] = {"Concat": ALL, "ScatterND": (0, 2), "ScatterElements": (0, 2), "Where": (1, 2)}
+LAYOUT_OPERATORS: dict[str, Any] = {"Concat": ALL, "ScatterND": (0, 2), "Where": (1, 2)}
 LAYOUT_OPERATORS |= dict.fromkeys(
     ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Gather", "GatherND"), (0,)
 )
@@ -104,7 +104,7 @@ class Interpreter:
                 raise MissingConstantError(label(node), origins) from None
             return self.refuse(node, f"{op} whose input {error.index} depends on {sorted(origins)}, and is not constant")
         except (ValueError, TypeError, IndexError, KeyError, RuntimeError, ArithmeticError, AssertionError) as error:
-            raise ValueError(f"{label(node)} is inconsistent: {error}") from None
+            raise ValueError(f"{label(node)} is inconsistent: {error}") from error
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             raise ValueError(f"{label(node)} is inconsistent: {str(error).splitlines()[0]}") from None
 
@@ -116,7 +116,8 @@ class Interpreter:
         shapes = self.infer_shapes(node, arguments)
         for shape in shapes:
             self.tracer.reserve(math.prod(shape or ()), LARGEST_TENSOR if variable else LARGEST_WEIGHT)
-        moves = op in LAYOUT_OPERATORS and not (op == "Gather" and isinstance(arguments[1], Tensor))
+        looks_up = op == "Gather" and isinstance(arguments[1], Tensor)
+        moves = op in LAYOUT_OPERATORS and op != "ScatterND" and not looks_up
         if variable and not moves:
             results = OPERATORS[op](call)
             results = results if isinstance(results, list) else [results]
@@ -173,8 +174,6 @@ class Interpreter:
             return [np.asarray(result) for result in evaluator.run(None, feeds)]
 
     def move(self, node: NodeProto, call: Call) -> list[Tensor]:
-        if call.get("reduction", "none") != "none":
-            raise UnsupportedError("a reduction")
         slots, arguments = LAYOUT_OPERATORS[node.op_type], call.arguments
         integer = any(isinstance(argument, Tensor) and argument.integer for argument in arguments)
         addresses = [self.tracer.lift(argument) if k in slots else argument for k, argument in enumerate(arguments)]

@@ -65,10 +65,31 @@ def cast(call: Call) -> Tensor:
     return x if x.integer else Tensor(apply(call.tracer, "truncate", x).addresses, True)
 
 
-def dropout(call: Call) -> Tensor:
+def dropout(call: Call) -> list[Any]:
     if call.constant(2, False):
         raise UnsupportedError("training_mode")
-    return call.tensor()
+    return [call.tensor(), np.ones(call.tensor().shape, bool)]
+
+
+def scatter(call: Call) -> Tensor:
+    data, reduction = call.tensor().addresses.copy(), call.get("reduction", "none")
+    places = np.arange(data.size).reshape(data.shape)[tuple(np.moveaxis(call.constant(1), -1, 0))]
+    if places.shape != call.arguments[2].shape or reduction not in ("none", "add", "mul", "min", "max", "mean"):
+        raise ValueError("its updates or its reduction are impossible")
+    places, updates = places.reshape(-1), call.tensor(2).addresses.reshape(-1)
+    if reduction == "none":
+        data.flat[places] = updates
+        return Tensor(data, call.tensor().integer)
+    if reduction == "mean" and call.tensor().integer:
+        raise UnsupportedError("a mean of integers")
+    counts = np.bincount(places, minlength=data.size).reshape(data.shape) + 1.0
+    while len(places):
+        # One update for each place at a time.
+        distinct, first = np.unique(places, return_index=True)
+        operands = Tensor(data.flat[distinct]), Tensor(updates[first])
+        data.flat[distinct] = apply(call.tracer, reduction.replace("mean", "add"), *operands).addresses
+        places, updates = np.delete(places, first), np.delete(updates, first)
+    return apply(call.tracer, "div", Tensor(data), counts) if reduction == "mean" else Tensor(data, call.tensor().integer)
 
 
 def pad(call: Call) -> Tensor:
@@ -93,8 +114,9 @@ def gather(call: Call) -> Tensor:
 
 
 def gemm(call: Call) -> Tensor:
-    labels = [(1, 0) if call.get("transA") else (0, 1), (2, 1) if call.get("transB") else (1, 2)]
-    y = arithmetic.einsum(call.tracer, call.arguments[:2], labels, [0, 2])
+    k, n, *rows = range(len(call.arguments[0].shape) + 1)
+    left = [*rows[:-1], k, *rows[-1:]] if call.get("transA") else [*rows, k]
+    y = arithmetic.einsum(call.tracer, call.arguments[:2], [left, [n, k] if call.get("transB") else [k, n]], [*rows, n])
     y, c, beta = apply(call.tracer, Formula("affine", call.get("alpha", 1.0)), y), call.optional(2), call.get("beta", 1.0)
     if c is None or not beta:
         return y
@@ -193,6 +215,7 @@ OPERATORS: dict[str, Callable[[Call], Any]] = {
     "Dropout": dropout,
     "Pad": pad,
     "Gather": gather,
+    "ScatterND": scatter,
     "MatMul": lambda call: arithmetic.matmul(call.tracer, *call.arguments),
     "Gemm": gemm,
     "Einsum": einsum,

@@ -1,13 +1,14 @@
 """Settles an ONNX graph's inputs from the caller's arguments, or prints the call that would."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
 from rnnstream.arrays import Array, Shape, as_count, as_numbers
+from rnnstream.importers.advice import MissingArgumentsError
 from rnnstream.importers.onnx.file import FLOATS, all_graphs, attributes, live_nodes, reads, to_array
 from rnnstream.importers.onnx.interpreter import LAYOUT_OPERATORS
 
@@ -32,13 +33,12 @@ class Request:
     shapes: Mapping[str, Any] = field(default_factory=dict)
     time_axis: int | Mapping[str, int] | None = None
 
-    def call(self, **changes: Any) -> str:
-        arguments = {name: value for name, value in vars(replace(self, **changes)).items() if name != "path"}
-        shown = [f"{name}={value!r}" for name, value in arguments.items() if value is not None and (value != {} or name == "state")]
-        return f"rnnstream.load({', '.join([repr(self.path), *shown])})"
-
     def refuse(self, problem: str, *suggestions: dict[str, Any]) -> NoReturn:
-        raise ValueError(f"{problem} Call {' or '.join(self.call(**changes) for changes in suggestions)}")
+        calls = [
+            {k: v for k, v in (vars(self) | changes).items() if k != "path" and v is not None and (v != {} or k == "state")}
+            for changes in suggestions
+        ]
+        raise MissingArgumentsError(self.path, problem, calls)
 
 
 def declared_shape(value: ValueInfoProto) -> list[int | str] | None:

@@ -1,0 +1,3 @@
+from rnnstream.cli.main import main
+
+raise SystemExit(main())

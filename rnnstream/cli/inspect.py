@@ -1,0 +1,46 @@
+"""`rnnstream inspect`."""
+
+import argparse
+from collections import Counter
+from collections.abc import Mapping
+
+from rnnstream.importers.load import load
+from rnnstream.layers.base import Layer
+from rnnstream.model import Model
+
+
+def listing(items: Mapping[str, object]) -> str:
+    # Names come from the file, so their control characters must not reach the terminal.
+    return ", ".join(f"{repr(name)[1:-1]} {value!r}" for name, value in items.items()) or "none"
+
+
+def layers_of(model: Model) -> str:
+    if isinstance(model, Layer):
+        return repr(model)
+    kinds = Counter(
+        f"{node.options['cell'].upper()}({len(node.arrays['w_x'])} -> {len(node.arrays.get('w_h', node.arrays['w_x']))})"
+        + " within the frame" * (node.op == "scan")
+        if "cell" in node.options
+        else node.op
+        for node in model._graph.nodes
+    )
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items() if kind not in ("recall", "remember"))
+
+
+def main(options: argparse.Namespace) -> None:
+    model = load(options.model, **options.loading)
+    state, count = model.initial_state, sum(array.size for array in model.weights.values())
+    reason = model.why_not_stream()
+    lines = {
+        "inputs": listing(model.inputs),
+        "outputs": listing(model.outputs),
+        "state": listing({name: array.shape for name, array in state.items()}),
+        "layers": layers_of(model),
+        "size": f"{count:,} weights; {sum(array.nbytes for array in state.values()):,} bytes of state for each stream",
+        "precision": model.precision,
+        "layout": model.layout,
+        "metadata": listing(model.metadata),
+        "streams": "yes" if reason is None else f"no: {reason}",
+    }
+    for name, text in lines.items():
+        print(f"{name + ':':11}{text}")

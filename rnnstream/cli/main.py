@@ -1,0 +1,117 @@
+"""Parses the command line, and turns errors into one line and an exit code."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from typing import Any, NoReturn
+
+from rnnstream.graph.steps import DTYPES
+from rnnstream.importers.advice import MissingArgumentsError
+
+# The flag for each of load()'s arguments that is a dict.
+NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape"}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def named(read: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:
+    def name_and_value(text: str) -> tuple[str, Any]:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+        return name, read(value)
+
+    return name_and_value
+
+
+def numbers(text: str) -> Any:
+    values = [float(part) if "." in part else int(part) for part in text.split(",")]
+    return values if len(values) > 1 else values[0]
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an ONNX, Keras, amp or safetensors file")
+    group = parser.add_argument_group("loading")
+    group.add_argument("--precision", dest="dtype", choices=DTYPES)
+    group.add_argument("--time-axis", type=int, help="ONNX: the time axis of a file that takes whole sequences")
+    shape = named(lambda text: tuple(map(int, text.split(","))))
+    group.add_argument("--shape", dest="shapes", action="append", type=shape, metavar="INPUT=1,576", help="ONNX")
+    group.add_argument("--constant", dest="constants", action="append", type=named(numbers), metavar="INPUT=VALUE", help="ONNX")
+    group.add_argument("--pair", dest="state", action="append", type=named(str), metavar="INPUT=OUTPUT", help="ONNX: state")
+    group.add_argument("--no-pairs", dest="state", action="store_const", const=[], help="ONNX: no input is state")
+    group.add_argument("--prefix", help="state dict: the start of one module's keys")
+    group.add_argument("--kind", help="state dict: the module's class, where its keys do not tell")
+    group.add_argument("--nonlinearity", choices=("tanh", "relu"), help="state dict: a plain RNN's activation")
+    group.add_argument("--hard-sigmoid-slope", type=float, help="Keras: for a file that states no version")
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="rnnstream", description="Run LSTM, GRU and SRU networks on the CPU.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        if name != "demo":
+            add_model_arguments(sub)
+        return sub
+
+    command("demo", "Train a tiny forecaster, and use it to find faults in a streamed signal.")
+    command("inspect", "Show a model's ports, state, layers and size, and whether it can stream.")
+    command("convert", "Save a model in rnnstream's own format.").add_argument("out", help="the file to write")
+    run = command("run", "Stream a file, or standard input, through a model.")
+    run.add_argument("input", help="a .wav, .npy or .csv file, or - for raw float32 frames on standard input")
+    run.add_argument("-o", "--output", help="a .wav, .npy or .csv file; by default CSV, or raw float32 for -, on standard output")
+    run.add_argument("--hop", type=int, help="cut one channel into the model's frames, one every HOP samples")
+    run.add_argument("--columns", help="CSV: which to read, by name or by number from 1, separated by commas")
+    run.add_argument("--decimal-comma", action="store_true", help="CSV: numbers are written as 1,5")
+    run.add_argument("--state", dest="state_file", metavar="FILE", help="resume from FILE if it exists, and save to it at the end")
+    run.add_argument("--carry", action="store_true", help="stream a model that was trained on windows")
+    run.add_argument("--plot", metavar="IMAGE", help="draw the input and output into IMAGE")
+    bench = command("bench", "Time a model, beside ONNX Runtime for an ONNX file.")
+    bench.add_argument("--seconds", type=float, default=1.0, help="how long to time each runtime")
+    return parser
+
+
+def load_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    names = (*NAMED_FLAGS, "dtype", "time_axis", "prefix", "kind", "nonlinearity", "hard_sigmoid_slope")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: dict(value) if name in NAMED_FLAGS else value for name, value in given.items()}
+
+
+def as_flags(call: Mapping[str, Any]) -> str:
+    flags = ["--no-pairs"] * (call.get("state") == {})
+    for argument, setting in call.items():
+        if argument not in NAMED_FLAGS:
+            flags.append(f"--{argument.replace('_', '-')} {setting}")
+        for name, value in setting.items() if argument in NAMED_FLAGS else ():
+            text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+            flags.append(f"{NAMED_FLAGS[argument]} {shlex.quote(f'{name}={text}')}")
+    return " ".join(flags)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(argv)
+    if options.command != "demo":
+        options.loading = load_arguments(options)
+    try:
+        import_module(f"rnnstream.cli.{options.command}").main(options)
+        sys.stdout.flush()
+        return 0
+    except MissingArgumentsError as error:
+        message = f"{error.problem} Use {' or '.join(map(as_flags, error.calls))}"
+    except BrokenPipeError:
+        # The reader has left. Keep Python from complaining again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError) as error:
+        message = str(error) or type(error).__name__
+    print("rnnstream:", *"".join(c if c.isprintable() else " " for c in message).split(), file=sys.stderr)
+    return 1

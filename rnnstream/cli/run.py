@@ -1,0 +1,161 @@
+"""`rnnstream run`: a file or a pipe through a model."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rnnstream import container
+from rnnstream.arrays import Array
+from rnnstream.cli import sinks, sources
+from rnnstream.framer import Framer
+from rnnstream.graph_model import WindowModel
+from rnnstream.importers.load import load
+from rnnstream.model import Model
+from rnnstream.state import State
+
+# The framer's samples are saved with the state, under a name that `State.from_bytes` passes over.
+PENDING = "framer pending"
+MOST_OUTPUT = 2**20  # numbers in one call
+
+
+def open_source(options: argparse.Namespace, width: int) -> sources.Source:
+    path = Path(options.input)
+    suffix = path.suffix.lower()
+    if (options.columns or options.decimal_comma) and suffix not in (".csv", ".tsv", ".txt"):
+        raise ValueError("--columns and --decimal-comma apply to CSV input.")
+    if options.input == "-":
+        return sources.read_raw(width)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {path}.")
+    if suffix in (".csv", ".tsv", ".txt"):
+        return sources.read_csv(path, options.columns, options.decimal_comma)
+    if suffix not in (".npy", ".wav", ".flac", ".ogg"):
+        raise ValueError(f"The input must be a .wav, .npy or .csv file, or -, got {path}.")
+    return sources.read_npy(path) if suffix == ".npy" else sources.read_audio(path)
+
+
+def with_progress(source: sources.Source) -> Iterator[Array]:
+    """Show a bar on a terminal once a file has taken a second."""
+    due, shown = time.monotonic() + 1, False
+    for block, share in source.blocks:
+        yield block
+        if share and time.monotonic() > due and sys.stderr.isatty():
+            print(f"\r[{'#' * int(40 * share):40}] {share:4.0%}", end="", file=sys.stderr, flush=True)
+            due, shown = time.monotonic() + 0.1, True
+    if shown:
+        print(f"\r[{'#' * 40}] 100%", file=sys.stderr)
+
+
+class Job:
+    """A row of input is one frame of each port, side by side, and likewise a row of output."""
+
+    def __init__(self, model: Model, options: argparse.Namespace) -> None:
+        self.model, self.name = model, options.input
+        self.width, self.output_width = (sum(map(math.prod, side.values())) for side in (model.inputs, model.outputs))
+        if isinstance(model, WindowModel):
+            self.output_width = sum(shape[-1] for shape in model.outputs.values())
+        self.framer = None if options.hop is None else Framer(self.width, options.hop, model.dtype)
+        streams = options.state_file or options.input == "-" or model.why_not_stream(options.carry) is None
+        self.stream = model.stream(carry=options.carry) if streams else None
+        self.held: list[Array] = []
+
+    def feed(self, block: Array) -> Iterator[Array]:
+        wanted = 1 if self.framer else self.width
+        if block.shape[1] != wanted:
+            advice = " To cut one channel into frames, pass --hop." if block.shape[1] == 1 else ""
+            raise ValueError(f"{self.name} has {block.shape[1]} channels or columns, but the model takes {wanted}.{advice}")
+        count = max(1, MOST_OUTPUT // max(self.width, self.output_width)) * (self.framer.hop if self.framer else 1)
+        for start in range(0, len(block), count):
+            part = block[start : start + count]
+            yield from self.advance(self.framer.push(part[:, 0]) if self.framer else part)
+
+    def advance(self, rows: Array) -> Iterator[Array]:
+        if self.stream is None:
+            self.held.append(rows)
+        else:
+            yield self.joined(self.stream.process(self.ports(rows)), len(rows))
+
+    def finish(self, resumable: bool) -> Iterator[Array]:
+        if self.framer and not resumable:
+            yield from self.advance(self.framer.flush())
+        if self.held:
+            yield self.run_whole(np.concatenate(self.held))
+
+    def run_whole(self, rows: Array) -> Array:
+        """A model that looks ahead takes the input as one sequence, in its file's layout."""
+        windowed, x = isinstance(self.model, WindowModel), self.ports(rows)
+        y = self.model.run({port.name: np.moveaxis(x[port.name], 0, port.time_axis or 0) for port in self.model._input_ports}).y
+        parts = list(y.values()) if isinstance(y, dict) else [y]
+        if windowed:
+            # Its output's time axis is not known, so the last axis makes the columns.
+            return np.hstack([part.reshape(-1, *part.shape[-1:]) for part in parts])
+        ordered = [np.moveaxis(part, port.time_axis or 0, 0) for part, port in zip(parts, self.model._graph.outputs, strict=True)]
+        return self.joined(dict(enumerate(ordered)), -1)
+
+    def ports(self, rows: Array) -> dict[str, Array]:
+        shapes = self.model.inputs
+        parts = np.split(rows, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=1)
+        return {name: part.reshape(len(rows), *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+    def joined(self, y: Any, rows: int) -> Array:
+        parts = list(y.values()) if isinstance(y, dict) else [y]
+        sizes = [math.prod(shape) for shape in self.model.outputs.values()]
+        return np.hstack([part.reshape(rows, size) for part, size in zip(parts, sizes, strict=True)])
+
+    def restore(self, data: bytes) -> None:
+        assert self.stream
+        self.stream.state = State.from_bytes(data)
+        pending, framer = container.read_safetensors(data)[1].get(PENDING), self.framer
+        if pending is not None:
+            if not framer or pending.ndim != 1 or not framer.size - framer.hop <= len(pending) < framer.size:
+                raise ValueError("The state file was saved with another --hop.")
+            framer.pending = pending.astype(self.model.dtype)
+
+    def saved(self) -> bytes:
+        assert self.stream
+        metadata, arrays = container.read_safetensors(self.stream.state.to_bytes())
+        extra = {PENDING: self.framer.pending} if self.framer else {}
+        return container.pack("state", container.unpack("state", metadata, arrays), {**arrays, **extra})
+
+
+def main(options: argparse.Namespace) -> None:
+    files = [Path(name).resolve() for name in (options.model, options.input, options.output, options.state_file, options.plot) if name]
+    if len(set(files)) < len(files):
+        raise ValueError("The model, the input, the output, the state and the plot must be different files.")
+    model = load(options.model, **options.loading)
+    job = Job(model, options)
+    source, rate = open_source(options, 1 if job.framer else job.width), model.metadata.get("sample_rate")
+    if rate and source.sample_rate not in (None, rate):
+        raise ValueError(f"{options.input} is sampled at {source.sample_rate} Hz, but the model needs {rate} Hz.")
+    with ExitStack() as stack:
+        # The state is replaced last, so that it never runs ahead of an output that failed.
+        state_draft = stack.enter_context(container.AtomicFile(options.state_file)) if options.state_file else None
+        if state_draft and Path(options.state_file).exists():
+            job.restore(Path(options.state_file).read_bytes())
+        writers: list[sinks.Write] = [sinks.write_raw if options.input == "-" else partial(sinks.write_csv, sys.stdout)]
+        if options.output:
+            rate = None if job.framer else source.sample_rate or rate
+            writers = [stack.enter_context(sinks.output_file(Path(options.output), job.output_width, model.dtype, rate))]
+        plotters = stack.enter_context(sinks.plot(Path(options.plot))) if options.plot else ()
+
+        def outputs() -> Iterator[Array]:
+            for block in with_progress(source):
+                if plotters:
+                    plotters[0](block)
+                yield from job.feed(block)
+            yield from job.finish(resumable=bool(state_draft))
+
+        for block in outputs():
+            for write in (*writers, *plotters[1:]):
+                write(block)
+        sys.stdout.flush()
+        if state_draft:
+            state_draft.write_bytes(job.saved())
