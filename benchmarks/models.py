@@ -39,7 +39,9 @@ def silero(precision: str = "float32") -> rs.Model:
 def speech_frames(file: str) -> np.ndarray:
     """Real input for each model, as (steps, *frame)."""
     if file.startswith(("silero", "nsnet2")):
-        return np.load(FOLDER / file.split("/")[0] / "golden.npz")["input"].reshape(-1, 1, 576 if "silero" in file else 161)
+        return np.load(FOLDER / file.split("/")[0] / "golden.npz")["input"].reshape(
+            -1, 1, 576 if "silero" in file else 161
+        )
     blocks = np.lib.stride_tricks.sliding_window_view(np.load(FOLDER / "dtln/golden.npz")["noisy"], 512)[::128]
     if file.startswith("dtln"):
         return (abs(np.fft.rfft(blocks)) if "model_1" in file else blocks)[:, None, None].astype("f")
@@ -71,7 +73,10 @@ def one_frame_calls(published: Published) -> dict[str, Call]:
         model, frame, proto = rs.load(FOLDER / file, **arguments), speech_frames(file)[40], onnx.load(FOLDER / file)
         (call, y), feeds = stepper(model, frame), feeds_for(model, arguments, frame)
         peers = agreeing({name: make(proto, feeds) for name, make in ONNX_PEERS.items()}, y)
-        rounded = {"int16": stepper(model.with_precision("int16"), frame)[0], "int8": ONNX_PEERS["ORT"](quantised(proto), feeds).call}
+        rounded = {
+            "int16": stepper(model.with_precision("int16"), frame)[0],
+            "int8": ONNX_PEERS["ORT"](quantised(proto), feeds).call,
+        }
         stages.append({"ours": call, **peers, **rounded})
     return {name: in_turn([stage[name] for stage in stages]) for name in stages[0]}
 
@@ -96,7 +101,9 @@ def rounding_errors(published: Published) -> tuple[float, float]:
 def silero_as_sequence() -> onnx.ModelProto:
     """As its maker exports it for offline use: the encoder takes the frames as a batch, and one LSTM node follows."""
     graph = onnx.load(FOLDER / "silero-vad/silero_vad_16k_op15.onnx").graph
-    weights = {tensor.name.removeprefix("model.decoder."): numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {
+        tensor.name.removeprefix("model.decoder."): numpy_helper.to_array(tensor) for tensor in graph.initializer
+    }
     last = [index for index, node in enumerate(graph.node) if node.op_type == "Relu"][3]
 
     def gates(name: str) -> np.ndarray:
@@ -121,7 +128,7 @@ def silero_as_sequence() -> onnx.ModelProto:
 
 def silero_pool(streams: int, threads: int = 1, precision: str = "float32") -> tuple[Call, np.ndarray, np.ndarray]:
     """Return the call, its frames and its first output."""
-    pool, frames = silero(precision).pool(threads), np.resize(speech_frames("silero"), (streams, 576))
+    pool, frames = silero(precision).pool(threads), np.resize(speech_frames("silero-vad"), (streams, 576))
     handles = np.random.default_rng(0).permutation([pool.open() for _ in range(streams)])
     out = pool.step(handles, frames)
     return lambda: pool.step(handles, frames, out), frames, out.copy()
@@ -129,7 +136,10 @@ def silero_pool(streams: int, threads: int = 1, precision: str = "float32") -> t
 
 def silero_batch_peers(frames: np.ndarray) -> dict[str, Peer]:
     feeds = {"input": frames, "state": np.zeros((2, len(frames), 128), "f"), "sr": np.array(16000)}
-    return {name: make(onnx.load(FOLDER / "silero-vad/silero_vad_16k_op15.onnx"), feeds) for name, make in ONNX_PEERS.items()}
+    return {
+        name: make(onnx.load(FOLDER / "silero-vad/silero_vad_16k_op15.onnx"), feeds)
+        for name, make in ONNX_PEERS.items()
+    }
 
 
 def speed_row(title: str, times: dict[str, float], goal: float) -> None:
@@ -142,7 +152,7 @@ def main() -> None:
     frame_times = {published.name: race(one_frame_calls(published)) for published in PUBLISHED}
     for published in PUBLISHED:
         speed_row(f"{published.name}, one frame", frame_times[published.name], published.goal)
-    frames, stream = np.resize(speech_frames("silero"), (512, 576)), silero().stream()
+    frames, stream = np.resize(speech_frames("silero-vad"), (512, 576)), silero().stream()
     peers = {name: make(silero_as_sequence(), {"input": frames}) for name, make in ONNX_PEERS.items()}
     times = race({**agreeing(peers, stream.process(frames)), "ours": lambda: stream.process(frames)})
     speed_row("Silero VAD, 512 frames in one `process`", times, 1.5)
@@ -150,17 +160,42 @@ def main() -> None:
     times = race({**agreeing(silero_batch_peers(frames), y), "ours": call})
     speed_row("Silero VAD, 64 streams in one `pool.step`", times, 1.2)
     capacity = {name: 64 * 32_000 / times[name] for name in times}
-    print("\nReal-time Silero streams on one core, 64 at a time:", ", ".join(f"{k} {v:,.0f}" for k, v in capacity.items()).replace("ours", "rnnstream"))
+    print(
+        "\nReal-time Silero streams on one core, 64 at a time:",
+        ", ".join(f"{k} {v:,.0f}" for k, v in capacity.items()).replace("ours", "rnnstream"),
+    )
 
-    header("Rounded weights: microseconds for one frame, and worst error on real speech", "Model", "float32", "int16", "Error", "ORT int8", "Error")
+    header(
+        "Rounded weights: microseconds for one frame, and worst error on real speech",
+        "Model",
+        "float32",
+        "int16",
+        "Error",
+        "ORT int8",
+        "Error",
+    )
     for published in PUBLISHED:
         times, (ours, theirs) = frame_times[published.name], rounding_errors(published)
-        row(published.name, number(times["ours"]), number(times["int16"]), f"{ours:.0e}", number(times["int8"]), f"{theirs:.0e}")
+        row(
+            published.name,
+            number(times["ours"]),
+            number(times["int16"]),
+            f"{ours:.0e}",
+            number(times["int8"]),
+            f"{theirs:.0e}",
+        )
 
     header("Loading, milliseconds", "Model", "From ONNX", "From our file", "ORT")
     with tempfile.TemporaryDirectory() as folder:
-        for file, arguments in [("silero-vad/silero_vad.onnx", SILERO), *(item for p in PUBLISHED[1:] for item in p.files.items())]:
+        for file, arguments in [
+            ("silero-vad/silero_vad.onnx", SILERO),
+            *(item for p in PUBLISHED[1:] for item in p.files.items()),
+        ]:
             rs.load(FOLDER / file, **arguments).save(saved := Path(folder, "saved.safetensors"))
             proto = onnx.load(FOLDER / file)
-            calls = {"onnx": partial(rs.load, FOLDER / file, **arguments), "saved": partial(rs.load, saved), "ORT": partial(onnxruntime_session, proto)}
+            calls = {
+                "onnx": partial(rs.load, FOLDER / file, **arguments),
+                "saved": partial(rs.load, saved),
+                "ORT": partial(onnxruntime_session, proto),
+            }
             row(file, *(number(microseconds / 1e3) for microseconds in race(calls, rounds=3).values()))

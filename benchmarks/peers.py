@@ -33,7 +33,10 @@ def quantised(model: onnx.ModelProto) -> onnx.ModelProto:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, f"{folder}/float.onnx")
-        options = {"op_types_to_quantize": ["MatMul", "LSTM"], "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT}}
+        options = {
+            "op_types_to_quantize": ["MatMul", "LSTM"],
+            "extra_options": {"DefaultTensorType": onnx.TensorProto.FLOAT},
+        }
         quantize_dynamic(f"{folder}/float.onnx", f"{folder}/int8.onnx", **options)
         return onnx.load(f"{folder}/int8.onnx")
 

@@ -27,7 +27,9 @@ def two_threads() -> None:
     header("Two threads against our one, microseconds", "Call", "One", "Two", "Ratio (goal)")
     jobs = {}
     for case in [spec.case(cell) for cell in ("LSTM", "GRU") for spec in ROWS if spec.interface == "run"]:
-        jobs[f"{case.cell} `run` {case}"] = [partial(case.model.run, case.x, max_ts_length=case.lengths, threads=n) for n in (1, 2)]
+        jobs[f"{case.cell} `run` {case}"] = [
+            partial(case.model.run, case.x, max_ts_length=case.lengths, threads=n) for n in (1, 2)
+        ]
     for streams in (64, 256, 2048):
         jobs[f"Silero pool of {streams}"] = [models.silero_pool(streams, threads)[0] for threads in (1, 2)]
     for title, calls in jobs.items():
@@ -50,8 +52,10 @@ def two_threads() -> None:
 
 def tail_latency() -> None:
     header("Latency of one step, microseconds", "Model", "Runtime", "p50", "p99", "p99.9")
-    case, model, frame = Case("LSTM", 1, 1, 128, 128), models.silero(), models.speech_frames("silero")[40]
-    silero_peer = onnxruntime_peer(onnx.load(models.FOLDER / SILERO_FILE), models.feeds_for(model, models.SILERO, frame))
+    case, model, frame = Case("LSTM", 1, 1, 128, 128), models.silero(), models.speech_frames("silero-vad")[40]
+    silero_peer = onnxruntime_peer(
+        onnx.load(models.FOLDER / SILERO_FILE), models.feeds_for(model, models.SILERO, frame)
+    )
     for title, ours, theirs in (
         ("LSTM, 128 units", our_call("step", case, case.model)[0], onnxruntime_peer(*case.onnx_model()).call),
         ("Silero VAD", models.stepper(model, frame)[0], silero_peer.call),
@@ -61,11 +65,22 @@ def tail_latency() -> None:
 
 
 def against_int8() -> None:
-    header("int16 against ONNX Runtime's dynamic int8, microseconds", "LSTM", "ORT int8", "Error", "int16", "Error", "Ratio (goal)")
+    header(
+        "int16 against ONNX Runtime's dynamic int8, microseconds",
+        "LSTM",
+        "ORT int8",
+        "Error",
+        "int16",
+        "Error",
+        "Ratio (goal)",
+    )
     for spec in (ROWS[3], ROWS[9]):
         case = spec.case("LSTM")
         (proto, feeds), exact = case.onnx_model(), our_call(spec.interface, case, case.model)[1]
-        (call, y), peer = our_call(spec.interface, case, case.model.with_precision("int16")), onnxruntime_peer(quantised(proto), feeds)
+        (call, y), peer = (
+            our_call(spec.interface, case, case.model.with_precision("int16")),
+            onnxruntime_peer(quantised(proto), feeds),
+        )
         theirs, ours = race({"int8": peer.call, "int16": call}).values()
         errors = [f"{abs(result.reshape(exact.shape) - exact).max():.0e}" for result in (peer.first_output, y)]
         row(f"`{spec.interface}` {case}", number(theirs), errors[0], number(ours), errors[1], ratio(theirs / ours, 1))
@@ -125,7 +140,10 @@ def beside_a_busy_thread() -> float:
 
 def silence_over_noise() -> float:
     weights = rs.LSTM.random(1, 64).weights
-    stream, noise = rs.LSTM(weights["w_x"], weights["w_h"]).stream(), np.random.default_rng(0).standard_normal((10_000, 1), "f")
+    stream, noise = (
+        rs.LSTM(weights["w_x"], weights["w_h"]).stream(),
+        np.random.default_rng(0).standard_normal((10_000, 1), "f"),
+    )
     impulse = np.eye(10_000, 1, dtype="f")
     times = race({"silence": partial(stream.process, impulse), "noise": partial(stream.process, noise)})
     return times["silence"] / times["noise"]
@@ -140,7 +158,10 @@ def first_output_seconds() -> dict[str, float]:
             "ours": f"{frame}; import rnnstream as rs; rs.load({saved!r}).stream().step(x)",
             "ORT": f"{frame}; import onnxruntime as ort; ort.InferenceSession({str(models.FOLDER / SILERO_FILE)!r}).run(None, {feeds})",
         }
-        calls = {name: partial(subprocess.run, [sys.executable, "-c", script], check=True) for name, script in scripts.items()}
+        calls = {
+            name: partial(subprocess.run, [sys.executable, "-c", script], check=True)
+            for name, script in scripts.items()
+        }
         return {name: microseconds / 1e6 for name, microseconds in race(calls).items()}
 
 
@@ -150,12 +171,20 @@ def main() -> None:
     against_int8()
     header("Cost at rest, and memory", "Measure", "Result", "Goal")
     share, tail = paced()
-    row("Share of a core for 16 streams of a 128-unit LSTM, stepped every 10 ms", f"{share:.1%}; p99.9 {tail:.0f} µs", "under 10%")
+    row(
+        "Share of a core for 16 streams of a 128-unit LSTM, stepped every 10 ms",
+        f"{share:.1%}; p99.9 {tail:.0f} µs",
+        "under 10%",
+    )
     row("Growth over a million calls from 10,000 threads", f"{growth_from_short_lived_threads():.1f} MB", "under 5 MB")
     model = rs.LSTM.random(128, 128)
     model.stream()
     row("Bytes of a stream beyond its state", number(bytes_beyond_state(model.stream, 10_000)), "under 1,000")
-    row("The same in a pool of 100,000, with its handle", number(bytes_beyond_state(model.pool().open, 100_000)), "under 64")
+    row(
+        "The same in a pool of 100,000, with its handle",
+        number(bytes_beyond_state(model.pool().open, 100_000)),
+        "under 64",
+    )
     row("Median step beside a busy Python thread", f"{beside_a_busy_thread():.2f} µs", "under 1 ms")
     row("Time on decaying silence over time on noise", ratio(silence_over_noise()), "under 1.2x")
     seconds = first_output_seconds()

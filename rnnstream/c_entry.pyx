@@ -68,7 +68,7 @@ cdef class CEntry:
         self.entry.process, self.entry.reset, self.entry.context = process, reset, <void*>self
         self.entry.input_size = self.rows * sum(sizes[:self.n_inputs])
         self.entry.output_size = self.rows * sum(sizes[self.n_inputs:])
-        self.staged_steps = max(1, STAGED_FLOATS // (self.entry.input_size + 1))
+        self.staged_steps = max(1, STAGED_FLOATS // (<Py_ssize_t>self.entry.input_size + 1))
         self.staged = np.zeros(self.staged_steps * self.entry.input_size + 1, np.float32)
         self.backup, self.initial = np.zeros(stream.lines.size + 1, np.float32), stream.runner.layout.initial
         self.scratch = new_scratch(self.plan.scratch_size(1 << 30, self.rows))

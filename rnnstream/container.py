@@ -2,7 +2,6 @@
 
 import json
 import os
-
 import zlib
 from collections.abc import Mapping
 from pathlib import Path

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rnnstream.arrays import Array, Shape, as_readable, read_only
+from rnnstream.arrays import Array, as_readable, read_only
 from rnnstream.graph.check import check_graph
 from rnnstream.graph.frame import Graph, Node, Port, View
 from rnnstream.model import Model, Result
@@ -37,7 +37,9 @@ class GraphModel(Model):
             replace(node, arrays={name: weights.get(f"{index}.{name}", array) for name, array in node.arrays.items()})
             for index, node in enumerate(self._source.nodes)
         ]
-        return replace(self._source, nodes=nodes, constants={v: weights[f"constant.{v}"] for v in self._source.constants})
+        return replace(
+            self._source, nodes=nodes, constants={v: weights[f"constant.{v}"] for v in self._source.constants}
+        )
 
     def _rebuilt(self, weights: Mapping[str, Array], precision: str) -> Self:
         return self._copy(_source=self._with(weights), _precision=precision)
@@ -51,11 +53,15 @@ class GraphModel(Model):
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
         graph, arrays = self._source, self._named_weights()
-        arrays.update({f"{index}.runs": node.arrays["runs"] for index, node in enumerate(graph.nodes) if node.op == "copy"})
+        arrays.update(
+            {f"{index}.runs": node.arrays["runs"] for index, node in enumerate(graph.nodes) if node.op == "copy"}
+        )
         arrays.update({f"initial.{name}": array for name, array in graph.initial_state.items()})
         if graph.state_order is not None:
             arrays["state.order"] = graph.state_order
-        nodes = [{key: getattr(node, key) for key in ("op", "inputs", "outputs", "options", "name")} for node in graph.nodes]
+        nodes = [
+            {key: getattr(node, key) for key in ("op", "inputs", "outputs", "options", "name")} for node in graph.nodes
+        ]
         ports = {"inputs": graph.inputs, "outputs": graph.outputs}
         return {"graph": {"sizes": graph.sizes, **ports, "state": graph.state, "nodes": nodes}}, arrays
 
@@ -67,7 +73,14 @@ def read_graph(description: Mapping[str, Any], arrays: Mapping[str, Array]) -> G
         owner, _, key = name.partition(".")
         groups.setdefault(owner, {})[key] = array
     nodes = [
-        Node(n["op"], tuple(View(*v) for v in n["inputs"]), tuple(n["outputs"]), n["options"], groups.get(str(k), {}), n["name"])
+        Node(
+            n["op"],
+            tuple(View(*v) for v in n["inputs"]),
+            tuple(n["outputs"]),
+            n["options"],
+            groups.get(str(k), {}),
+            n["name"],
+        )
         for k, n in enumerate(description["nodes"])
     ]
     inputs, outputs = (
@@ -164,7 +177,9 @@ class WindowModel(Model):
                 raise ValueError(f"{port.name} must have {len(port.shape) + 1} axes, got shape {np.shape(given)}.")
             sizes.add(array.shape[time])
             batch = port.batch_axis
-            windows[port.name] = (array[None] if batch is None else np.expand_dims(np.moveaxis(array, batch, 0), batch + 1))[None]
+            windows[port.name] = (
+                array[None] if batch is None else np.expand_dims(np.moveaxis(array, batch, 0), batch + 1)
+            )[None]
         if len(sizes) > 1:
             raise ValueError(f"The inputs must have one length, got {sorted(sizes)}.")
         model = self._models(sizes.pop())

@@ -114,7 +114,9 @@ class StateLayout:
             wanted = f"a State or a dict with the keys {list(self._parts)}"
             raise TypeError(f"{argument} must be {wanted}, got {type(state).__name__}.")
         if isinstance(state, State) and isinstance(state._origin, str) and state._origin != self.fingerprint:
-            raise ValueError(f"{argument} was saved from a model with other weights. Pass dict(state) to use it anyway.")
+            raise ValueError(
+                f"{argument} was saved from a model with other weights. Pass dict(state) to use it anyway."
+            )
         if len(state) != len(self._parts) or any(name not in self._parts for name in state):
             raise ValueError(f"{argument} must have the keys {list(self._parts)}, got {list(state)}.")
         for name, (columns, shape) in self._parts.items():

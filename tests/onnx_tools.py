@@ -23,7 +23,9 @@ class Builder:
         return name
 
     def random(self, *shape):
-        return (self.rng.uniform(-1, 1, shape) / np.sqrt(np.prod(shape[1:]) if len(shape) != 3 else shape[2])).astype("f")
+        return (self.rng.uniform(-1, 1, shape) / np.sqrt(np.prod(shape[1:]) if len(shape) != 3 else shape[2])).astype(
+            "f"
+        )
 
     def name(self, value):
         if isinstance(value, str):
@@ -35,14 +37,20 @@ class Builder:
     def __getattr__(self, op):
         def add(*inputs, outputs=1, **attributes):
             names = [f"{op.lower()}{len(self.nodes)}_{k}" for k in range(outputs)]
-            self.nodes.append(helper.make_node(op, list(map(self.name, inputs)), names, f"n{len(self.nodes)}", **attributes))
+            self.nodes.append(
+                helper.make_node(op, list(map(self.name, inputs)), names, f"n{len(self.nodes)}", **attributes)
+            )
             return names[0] if outputs == 1 else names
 
         return add
 
     def cell(self, op, x, inputs, units, *rest, directions=1, **attributes):
         gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[op] * units
-        weights = [self.random(directions, gates, inputs), self.random(directions, gates, units), 3 * self.random(directions, 2 * gates)]
+        weights = [
+            self.random(directions, gates, inputs),
+            self.random(directions, gates, units),
+            3 * self.random(directions, 2 * gates),
+        ]
         attributes = {"direction": "bidirectional", **attributes} if directions == 2 else attributes
         return getattr(self, op)(x, *weights, *rest, hidden_size=units, outputs=2 + (op == "LSTM"), **attributes)
 
@@ -50,7 +58,10 @@ class Builder:
         nodes = self.nodes + [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
         declared = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(nodes, "test", self.inputs, declared, self.constants)
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9), folder / "m.onnx")
+        onnx.save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=9),
+            folder / "m.onnx",
+        )
         return folder / "m.onnx"
 
 
@@ -77,7 +88,10 @@ def check_frame(path, **feeds):
     model, wanted = rs.load(path, state={}), expected(path, **feeds)
     assert_outputs(model.stream().step(feeds), wanted)
     model.save(path.with_suffix(".safetensors"))
-    many = {name: np.stack([[array] * 2, [array[..., ::-1] if array.ndim else array, array]] * 2) for name, array in feeds.items()}
+    many = {
+        name: np.stack([[array] * 2, [array[..., ::-1] if array.ndim else array, array]] * 2)
+        for name, array in feeds.items()
+    }
     y = rs.load(path.with_suffix(".safetensors")).stream(2).process(many)
     assert_outputs({name: array[3, 1] for name, array in y.items()} if isinstance(y, dict) else y[3, 1], wanted)
     return model

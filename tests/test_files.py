@@ -87,7 +87,12 @@ def test_a_later_format_version_is_named(tmp_path, monkeypatch):
 
 
 def torch_weights(inputs):
-    shapes = {"rec.weight_ih_l0": (12, inputs), "rec.weight_hh_l0": (12, 3), "rec.bias_ih_l0": (12,), "rec.bias_hh_l0": (12,)}
+    shapes = {
+        "rec.weight_ih_l0": (12, inputs),
+        "rec.weight_hh_l0": (12, 3),
+        "rec.bias_ih_l0": (12,),
+        "rec.bias_hh_l0": (12,),
+    }
     shapes |= {"lin.weight": (1, 3), "lin.bias": (1,)}
     return {name: normal(*shape, seed=seed) / 2 for seed, (name, shape) in enumerate(shapes.items())}
 
@@ -96,16 +101,30 @@ def amp_files(inputs, skip):
     """One amp in GuitarML's and AIDA-X's formats, and its float64 output for `x`."""
     weights = torch_weights(inputs)
     w_x, w_h, bias, recurrent_bias, head, offset = (w.T.astype(float) for w in weights.values())
-    settings = {"unit_type": "LSTM", "input_size": inputs, "hidden_size": 3, "num_layers": 1, "output_size": 1, "skip": skip}
+    settings = {
+        "unit_type": "LSTM",
+        "input_size": inputs,
+        "hidden_size": 3,
+        "num_layers": 1,
+        "output_size": 1,
+        "skip": skip,
+    }
     layers = [("lstm", 3, [w_x, w_h, bias + recurrent_bias]), ("dense", 1, [head, offset])]
-    layers = [{"type": t, "activation": "", "shape": [None, None, n], "weights": [w.tolist() for w in ws]} for t, n, ws in layers]
+    layers = [
+        {"type": t, "activation": "", "shape": [None, None, n], "weights": [w.tolist() for w in ws]}
+        for t, n, ws in layers
+    ]
 
     def output(x):
         y, _ = reference.lstm(w_x=w_x, w_h=w_h, bias=bias + recurrent_bias)(x, {"c": np.zeros(3), "y": np.zeros(3)})
         return y @ head + offset + skip * x[:, :1]
 
     guitarml = {"model_data": settings, "state_dict": {name: w.tolist() for name, w in weights.items()}}
-    return guitarml, {"in_shape": [None, None, inputs], "layers": layers, "in_skip": skip, "in_gain": 20, "out_gain": -20}, output
+    return (
+        guitarml,
+        {"in_shape": [None, None, inputs], "layers": layers, "in_skip": skip, "in_gain": 20, "out_gain": -20},
+        output,
+    )
 
 
 @pytest.mark.parametrize("skip", [0, 1])
@@ -151,7 +170,9 @@ def load_and_run(path):
         return None
     if isinstance(model.inputs, dict) and model.why_not_stream(carry=True) is None:
         try:
-            model.stream(2, carry=True).process({name: np.zeros((3, 2, *shape)) for name, shape in model.inputs.items()})
+            model.stream(2, carry=True).process(
+                {name: np.zeros((3, 2, *shape)) for name, shape in model.inputs.items()}
+            )
         except IndexError as error:
             assert "out of range" in str(error)
     return model
@@ -198,7 +219,9 @@ def test_every_index_is_checked_even_under_a_valid_checksum(tmp_path, name, data
         description = mutated(description, data.draw)
     else:
         key = data.draw(st.sampled_from(sorted(arrays)))
-        arrays[key] = data.draw(st.sampled_from([arrays[key].T, arrays[key][1:], arrays[key] + 1, arrays[key][..., None], -arrays[key]]))
+        arrays[key] = data.draw(
+            st.sampled_from([arrays[key].T, arrays[key][1:], arrays[key] + 1, arrays[key][..., None], -arrays[key]])
+        )
     (tmp_path / "m.safetensors").write_bytes(container.pack("model", description, arrays))
     load_and_run(tmp_path / "m.safetensors")
 

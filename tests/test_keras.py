@@ -19,10 +19,21 @@ pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 
 SEQUENCES = {"return_sequences": True}
 MODELS = {
-    "cells": lambda: [L.LSTM(5, **SEQUENCES), L.GRU(4, **SEQUENCES), L.Dropout(0.5), L.SimpleRNN(3, "relu"), L.Dense(2, "softmax")],
+    "cells": lambda: [
+        L.LSTM(5, **SEQUENCES),
+        L.GRU(4, **SEQUENCES),
+        L.Dropout(0.5),
+        L.SimpleRNN(3, "relu"),
+        L.Dense(2, "softmax"),
+    ],
     "names_unlike_classes": lambda: [L.LSTM(3, name="b", **SEQUENCES), L.LSTM(3, name="lstm", use_bias=False)],
-    "reset_before": lambda: [L.GRU(4, "softsign", "hard_sigmoid", reset_after=False, **SEQUENCES), L.LSTM(2, "relu", "hard_sigmoid")],
-    "bidirectional": lambda: [L.Bidirectional(L.GRU(4, **SEQUENCES), merge) for merge in ("concat", "sum", "mul", "ave")],
+    "reset_before": lambda: [
+        L.GRU(4, "softsign", "hard_sigmoid", reset_after=False, **SEQUENCES),
+        L.LSTM(2, "relu", "hard_sigmoid"),
+    ],
+    "bidirectional": lambda: [
+        L.Bidirectional(L.GRU(4, **SEQUENCES), merge) for merge in ("concat", "sum", "mul", "ave")
+    ],
     "two_kinds": lambda: [L.Bidirectional(L.LSTM(4), backward_layer=L.GRU(3, go_backwards=True))],
     "backwards": lambda: [L.GRU(4, go_backwards=True), L.Flatten()],
     "backwards_sequence": lambda: [L.GRU(4, go_backwards=True, **SEQUENCES), L.LSTM(2, **SEQUENCES)],
@@ -34,13 +45,24 @@ MODELS = {
         L.Normalization(mean=[1, 2, 3], variance=[1, 4, 9]),
     ],
     "masked": lambda: [L.Masking(0.5), L.LSTM(4, **SEQUENCES), L.Dense(3), L.GRU(2, **SEQUENCES)],
-    "masked_last": lambda: [L.Masking(0.5), L.Bidirectional(L.LSTM(4, **SEQUENCES)), L.Bidirectional(L.GRU(2)), L.Dense(1)],
+    "masked_last": lambda: [
+        L.Masking(0.5),
+        L.Bidirectional(L.LSTM(4, **SEQUENCES)),
+        L.Bidirectional(L.GRU(2)),
+        L.Dense(1),
+    ],
     "masked_sequence": lambda: [L.Masking(0.5), L.Bidirectional(L.SimpleRNN(4, **SEQUENCES)), L.Dense(1)],
     "tokens": lambda: [L.Embedding(4, 3, mask_zero=True), L.GRU(4, **SEQUENCES), L.LSTM(2)],
     "tokens_window": lambda: [L.Embedding(4, 3), L.Conv1D(4, 3), L.GlobalMaxPooling1D(), L.Dense(2, "softmax")],
     "window": lambda: [
         *(L.Conv1D(4, 4, padding="same", strides=2, activation="relu"), L.MaxPooling1D(2), L.LayerNormalization()),
-        *(L.Conv1D(2, 2, padding="causal"), L.Bidirectional(L.LSTM(3, **SEQUENCES)), L.AveragePooling1D(2, 1), L.Flatten(), L.Dense(2)),
+        *(
+            L.Conv1D(2, 2, padding="causal"),
+            L.Bidirectional(L.LSTM(3, **SEQUENCES)),
+            L.AveragePooling1D(2, 1),
+            L.Flatten(),
+            L.Dense(2),
+        ),
     ],
     "autoencoder": lambda: [L.LSTM(4), L.RepeatVector(5), L.GRU(3, **SEQUENCES), L.TimeDistributed(L.Dense(3))],
 }
@@ -85,7 +107,10 @@ def test_masks_pass_through_recurrent_layers_in_other_releases(name, tmp_path):
 
 
 def test_a_stateful_model_streams(tmp_path):
-    theirs, x = randomised(keras.Sequential([keras.Input(batch_shape=(1, 1, 2)), L.LSTM(3, stateful=True)])), normal(5, 2)
+    theirs, x = (
+        randomised(keras.Sequential([keras.Input(batch_shape=(1, 1, 2)), L.LSTM(3, stateful=True)])),
+        normal(5, 2),
+    )
     theirs.save(tmp_path / "model.keras")
     wanted = [theirs.predict(frame[None, None], verbose=0)[0] for frame in x]
     assert_allclose(rs.load(tmp_path / "model.keras").stream().process(x), wanted, atol=1e-5)
@@ -93,7 +118,9 @@ def test_a_stateful_model_streams(tmp_path):
 
 def test_what_is_not_supported_is_listed(tmp_path):
     source = keras.Input((5, 2))
-    keras.Sequential([source, L.Dense(2, "gelu"), L.UpSampling1D(), L.GRU(2), L.UnitNormalization()]).save(tmp_path / "a.keras")
+    keras.Sequential([source, L.Dense(2, "gelu"), L.UpSampling1D(), L.GRU(2), L.UnitNormalization()]).save(
+        tmp_path / "a.keras"
+    )
     with pytest.raises(ValueError, match=r"a\.keras: .*activation gelu .*; UpSampling1D .*; UnitNormalization"):
         rs.load(tmp_path / "a.keras")
     keras.Model(source, L.Add(name="join")([source, L.Dense(2)(source)])).save(tmp_path / "b.keras")
@@ -115,7 +142,10 @@ def write_keras_2(path, version, layers, weights):
 
 
 def rnn_config(activation):
-    return {"class_name": "SimpleRNN", "config": {"name": "rnn", "units": 1, "activation": activation, "return_sequences": True}}
+    return {
+        "class_name": "SimpleRNN",
+        "config": {"name": "rnn", "units": 1, "activation": activation, "return_sequences": True},
+    }
 
 
 @pytest.mark.parametrize(("version", "value"), [("2.1.4", 0.7), ("3.0.0", 2 / 3), (None, 0.7)])
@@ -129,8 +159,14 @@ def test_the_hard_sigmoid_follows_the_files_version(version, value, tmp_path):
 
 def test_masked_steps_repeat_alone_and_are_zero_in_a_keras_2_bidirectional(tmp_path):
     masking, one = {"class_name": "Masking", "config": {"name": "mask", "mask_value": 0.0}}, [[[1]], [[1]], [0]]
-    both = {"class_name": "Bidirectional", "config": {"name": "rnn", "merge_mode": "concat", "layer": rnn_config("linear")}}
-    for layer, weights, wanted in ((rnn_config("linear"), one, [[1], [3], [3], [3]]), (both, one * 2, [[1, 3], [3, 2], [0, 0], [0, 0]])):
+    both = {
+        "class_name": "Bidirectional",
+        "config": {"name": "rnn", "merge_mode": "concat", "layer": rnn_config("linear")},
+    }
+    for layer, weights, wanted in (
+        (rnn_config("linear"), one, [[1], [3], [3], [3]]),
+        (both, one * 2, [[1, 3], [3, 2], [0, 0], [0, 0]]),
+    ):
         path = write_keras_2(tmp_path / "m.h5", "2.15.0", [masking, layer], {"rnn": weights})
         assert rs.load(path).run([1, 2, 0, 0]).y.tolist() == wanted
 

@@ -87,14 +87,20 @@ def windows(draw):
 
 
 @reusing_tmp_path
-@given(windows(), st.sampled_from(["Conv", "ConvTranspose"]), st.sampled_from([(1, 3, 5), (2, 2, 3), (5, 1, 1), (3, 1, 2), (2, 3, 17)]))
+@given(
+    windows(),
+    st.sampled_from(["Conv", "ConvTranspose"]),
+    st.sampled_from([(1, 3, 5), (2, 2, 3), (5, 1, 1), (3, 1, 2), (2, 3, 17)]),
+)
 def test_convolutions(tmp_path, window, op, channels):
     (size, kernel, attributes), (groups, inputs, outputs), b = window, channels, Builder()
     shape = (groups * outputs, inputs) if op == "Conv" else (groups * inputs, outputs)
     if op == "ConvTranspose":
         attributes["output_padding"] = [stride - 1 for stride in attributes["strides"]]
     x = normal(2, groups * inputs, *size)
-    y = getattr(b, op)(b.input("x", x.shape), b.random(*shape, *kernel), b.random(groups * outputs), group=groups, **attributes)
+    y = getattr(b, op)(
+        b.input("x", x.shape), b.random(*shape, *kernel), b.random(groups * outputs), group=groups, **attributes
+    )
     y = b.BatchNormalization(y, *(b.random(groups * outputs) + 1.5 for _ in range(4)))
     check_frame(b.save(tmp_path, y=b.PRelu(y, [np.float32(0.3)])), x=x)
 
@@ -106,13 +112,35 @@ def test_pools(tmp_path, window, op, ceil_mode, count_pads):
     attributes["pads"] = [min(pad, taps - 1) for pad, taps in zip(attributes["pads"], kernel * 2, strict=True)]
     attributes |= {"count_include_pad": count_pads} if op == "AveragePool" else {}
     x = normal(1, 3, *size)
-    check_frame(b.save(tmp_path, y=getattr(b, op)(b.input("x", x.shape), kernel_shape=kernel, ceil_mode=ceil_mode, **attributes)), x=x)
+    check_frame(
+        b.save(
+            tmp_path, y=getattr(b, op)(b.input("x", x.shape), kernel_shape=kernel, ceil_mode=ceil_mode, **attributes)
+        ),
+        x=x,
+    )
 
 
 def random_node(b, x, shape, draw):
     """Add a node that keeps the rank, and return its output and shape."""
     axis, shape = draw(st.integers(0, len(shape) - 1)), list(shape)
-    kind = draw(st.sampled_from(["transpose", "slice", "pad", "concat", "reshape", "matmul", "constant", "reduce", "softmax", "unary", "attend", "norm"]))
+    kind = draw(
+        st.sampled_from(
+            [
+                "transpose",
+                "slice",
+                "pad",
+                "concat",
+                "reshape",
+                "matmul",
+                "constant",
+                "reduce",
+                "softmax",
+                "unary",
+                "attend",
+                "norm",
+            ]
+        )
+    )
     if kind == "transpose":
         order = draw(st.permutations(range(len(shape))))
         return b.Transpose(x, perm=order), [shape[k] for k in order]
@@ -134,13 +162,17 @@ def random_node(b, x, shape, draw):
     if kind == "attend":
         return b.MatMul(b.Softmax(b.Einsum(x, x, equation="bik,bjk->bij")), x), shape
     if kind == "constant":
-        operands = [x, b.random(*(draw(st.sampled_from([1, size])) for size in shape))][:: draw(st.sampled_from([1, -1]))]
+        operands = [x, b.random(*(draw(st.sampled_from([1, size])) for size in shape))][
+            :: draw(st.sampled_from([1, -1]))
+        ]
         return getattr(b, draw(st.sampled_from(["Add", "Sub", "Mul", "Min", "Max"])))(*operands), shape
     if kind == "reduce":
         return b.Sub(x, getattr(b, draw(st.sampled_from(["ReduceMean", "ReduceMax", "ReduceL2"])))(x, [axis])), shape
     if kind == "norm":
         return b.LayerNormalization(x, b.random(*shape[axis:]), axis=axis, epsilon=0.1), shape
-    return b.Softmax(x, axis=axis) if kind == "softmax" else getattr(b, draw(st.sampled_from(["Relu", "Neg", "Elu", "Sigmoid"])))(x), shape
+    return b.Softmax(x, axis=axis) if kind == "softmax" else getattr(
+        b, draw(st.sampled_from(["Relu", "Neg", "Elu", "Sigmoid"]))
+    )(x), shape
 
 
 @reusing_tmp_path
@@ -167,7 +199,14 @@ def test_older_opsets(tmp_path, opset):
 CELL_ATTRIBUTES = [
     ("LSTM", {}),
     ("LSTM", {"clip": 0.4, "input_forget": 1}),
-    ("LSTM", {"activations": ["HardSigmoid", "Relu", "ScaledTanh"], "activation_alpha": [0.3, 1.5], "activation_beta": [0.4, 0.7]}),
+    (
+        "LSTM",
+        {
+            "activations": ["HardSigmoid", "Relu", "ScaledTanh"],
+            "activation_alpha": [0.3, 1.5],
+            "activation_beta": [0.4, 0.7],
+        },
+    ),
     ("GRU", {}),
     ("GRU", {"linear_before_reset": 1, "clip": 0.5}),
     ("GRU", {"activations": ["HardSigmoid", "LeakyRelu"]}),
@@ -196,7 +235,16 @@ def test_layout_1_equals_layout_0_transposed(tmp_path, steps):
     x, h, results = normal(steps, 3, 4), normal(2, 3, 6), []
     for layout in (0, 1):
         b, feeds = Builder(), {"x": x.swapaxes(0, layout), "h": h.swapaxes(0, layout)}
-        y, y_h, _ = b.cell("LSTM", b.input("x", feeds["x"].shape), 4, 6, "", b.input("h", feeds["h"].shape), directions=2, layout=layout)
+        y, y_h, _ = b.cell(
+            "LSTM",
+            b.input("x", feeds["x"].shape),
+            4,
+            6,
+            "",
+            b.input("h", feeds["h"].shape),
+            directions=2,
+            layout=layout,
+        )
         results.append(rs.load(b.save(tmp_path, y=y, y_h=y_h), state={}).stream().step(feeds))
     assert_outputs(results[1], {"y": results[0]["y"].transpose(2, 0, 1, 3), "y_h": results[0]["y_h"].swapaxes(0, 1)})
 

@@ -24,7 +24,12 @@ def spelled_gru(b, x, h, form):
     def dense(value, width=5):
         return b.Add(b.MatMul(value, b.random(5, width).T), b.random(5))
 
-    r, u = b.Split(b.Sigmoid(b.Gemm(b.Concat(x, h, axis=1), b.random(10, 8), b.random(10), transB=1)), axis=1, num_outputs=2, outputs=2)
+    r, u = b.Split(
+        b.Sigmoid(b.Gemm(b.Concat(x, h, axis=1), b.random(10, 8), b.random(10), transB=1)),
+        axis=1,
+        num_outputs=2,
+        outputs=2,
+    )
     if form == "before":
         c = b.Tanh(dense(b.Concat(b.Mul(r, h), x, axis=1), 8))
     else:
@@ -53,7 +58,9 @@ def test_a_spelled_out_lstm_becomes_a_cell_unless_its_state_is_read_elsewhere(tm
     new_h = b.Mul(b.Tanh(new_c), b.Sigmoid(o))
     path = b.save(tmp_path, y=b.Add(new_h, {None: x, "c": new_c, "h": h}[leak]), h2=new_h, c2=new_c)
     pairs = {"c": "c2", "h": "h2"}
-    assert ("recur" in ops_of(check_streaming(path, normal(9, 1, 4), pairs, rs.load(path, state=pairs)))) == (leak is None)
+    assert ("recur" in ops_of(check_streaming(path, normal(9, 1, 4), pairs, rs.load(path, state=pairs)))) == (
+        leak is None
+    )
 
 
 def test_caches_and_cells_in_one_loop(tmp_path):
@@ -181,7 +188,9 @@ def test_a_cell_that_would_forget_is_refused_with_the_call_that_works(tmp_path):
 def test_a_branch_needs_its_constant(tmp_path):
     b = Builder()
     branches = {
-        name: helper.make_graph([helper.make_node(op, ["x"], ["z"])], name, [], [helper.make_empty_tensor_value_info("z")])
+        name: helper.make_graph(
+            [helper.make_node(op, ["x"], ["z"])], name, [], [helper.make_empty_tensor_value_info("z")]
+        )
         for name, op in (("then_branch", "Relu"), ("else_branch", "Erf"))
     }
     b.input("x", [2])
@@ -196,7 +205,9 @@ def test_one_error_lists_every_unsupported_operator(tmp_path):
     x = b.Cos(b.Relu(b.Erf(b.input("x", [1, 2, 4]))))
     x = b.Reshape(b.Custom(x, domain="ours"), b.Where(b.Equal(b.Shape(x), 0), 1, b.Shape(x)))
     b.Sin("x")
-    with pytest.raises(ValueError, match=r"m\.onnx: .*: Erf \(at Erf 'n0'\); Cos .*; ours.Custom .*; Conv whose input 1") as error:
+    with pytest.raises(
+        ValueError, match=r"m\.onnx: .*: Erf \(at Erf 'n0'\); Cos .*; ours.Custom .*; Conv whose input 1"
+    ) as error:
         rs.load(b.save(tmp_path, y=x, z=b.Conv("x", "x")))
     assert not re.search("Sin|Where|Equal", str(error.value))
 

@@ -26,7 +26,10 @@ def check(model, frames, wanted, atol, tmp_path):
 @pytest.mark.parametrize("name", ["silero_vad.onnx", "silero_vad_16k_op15.onnx"])
 @pytest.mark.parametrize("state", [SILERO["state"], None])
 def test_silero(name, state, tmp_path):
-    model, golden = rs.load(shared("models", "silero-vad", name), **SILERO | {"state": state}), np.load(shared("models", "silero-vad", "golden.npz"))
+    model, golden = (
+        rs.load(shared("models", "silero-vad", name), **SILERO | {"state": state}),
+        np.load(shared("models", "silero-vad", "golden.npz")),
+    )
     check(model, golden["input"], golden["output"], 1e-5, tmp_path)
     assert "recur" in ops_of(model)
     assert model.metadata == {"sample_rate": 16000, "state_outputs": SILERO["state"]}
@@ -49,7 +52,10 @@ def test_dtln():
 
 
 def test_nsnet2(tmp_path):
-    path, golden = shared("models", "nsnet2", "nsnet2-20ms-baseline.onnx"), np.load(shared("models", "nsnet2", "golden.npz"))
+    path, golden = (
+        shared("models", "nsnet2", "nsnet2-20ms-baseline.onnx"),
+        np.load(shared("models", "nsnet2", "golden.npz")),
+    )
     model = rs.load(path, time_axis=1)
     check(model, golden["input"][0], golden["output"], 2e-5, tmp_path)
     assert_outputs(model.run(golden["input"]).y, {"y": golden["output"]})
@@ -69,7 +75,10 @@ def test_gtcrn(name):
 @pytest.mark.parametrize(("name", "error"), [("lstm", 7.22), ("gru", 7.20)])
 def test_keras_traffic(name, error):
     pytest.importorskip("h5py")
-    train, test = (np.loadtxt(shared("models", "keras-traffic", f"{part}.csv"), delimiter=",", skiprows=1, usecols=1) for part in ("train", "test"))
+    train, test = (
+        np.loadtxt(shared("models", "keras-traffic", f"{part}.csv"), delimiter=",", skiprows=1, usecols=1)
+        for part in ("train", "test")
+    )
     windows = np.lib.stride_tricks.sliding_window_view((test - train.min()) / np.ptp(train), 13)
     model = rs.load(shared("models", "keras-traffic", f"{name}.h5"))
     forecasts = model.run(windows[:, :12, None]).y
@@ -90,15 +99,21 @@ def test_rtneural(name, tmp_path):
 
 def test_rtneural_with_a_convolution(tmp_path):
     path, x = shared("models", "rtneural", "full_model.json"), normal(50, 1)
-    dense, conv, (w_x, w_h, bias), head = ([np.array(w) for w in layer["weights"]] for layer in json.loads(path.read_text())["layers"])
+    dense, conv, (w_x, w_h, bias), head = (
+        [np.array(w) for w in layer["weights"]] for layer in json.loads(path.read_text())["layers"]
+    )
     w_x, w_h, bias = (w[..., np.r_[8:16, :8, 16:24]] for w in (w_x, w_h, bias))
     gru = reference.gru(w_x=w_x, w_h=w_h, bias=bias[0] + bias[1] * (np.arange(24) < 16), candidate_bias=bias[1, 16:])
-    layers = reference.sequential(reference.dense(*dense, np.tanh), reference.conv1d(*conv, 2, np.tanh), gru, reference.dense(*head))
+    layers = reference.sequential(
+        reference.dense(*dense, np.tanh), reference.conv1d(*conv, 2, np.tanh), gru, reference.dense(*head)
+    )
     check(rs.load(path), x, layers(x, {"1.x": np.zeros((4, 8)), "2.y": np.zeros(8)})[0], 1e-5, tmp_path)
 
 
 def test_a_model_that_contradicts_itself_is_refused():
-    with pytest.raises(ValueError, match=r"bad_lstm\.json: Layer 0 says that it maps 1 to 16, but its weights map 1 to 20"):
+    with pytest.raises(
+        ValueError, match=r"bad_lstm\.json: Layer 0 says that it maps 1 to 16, but its weights map 1 to 20"
+    ):
         rs.load(shared("models", "rtneural", "bad_lstm.json"))
 
 
@@ -106,7 +121,13 @@ def test_nam(tmp_path):
     path, x = shared("models", "nam", "lstm.nam"), normal(100, 1)
     w, bias, y, c, head, offset = np.split(np.array(json.loads(path.read_text())["weights"]), [48, 60, 63, 66, 69])
     w = w.reshape(12, 4).T
-    check(rs.load(path), x, reference.lstm(w_x=w[:1], w_h=w[1:], bias=bias)(x, {"c": c, "y": y})[0] @ head + offset, 1e-5, tmp_path)
+    check(
+        rs.load(path),
+        x,
+        reference.lstm(w_x=w[:1], w_h=w[1:], bias=bias)(x, {"c": c, "y": y})[0] @ head + offset,
+        1e-5,
+        tmp_path,
+    )
     assert rs.load(tmp_path / "saved.safetensors").metadata["sample_rate"] == 48000
 
 

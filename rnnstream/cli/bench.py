@@ -14,7 +14,13 @@ from rnnstream.importers.load import load
 from rnnstream.model import Model
 
 CHECKED_FRAMES, SEQUENCE_STEPS, TURNS = 50, 100, 10
-ORT_TYPES = {"tensor(float)": "f4", "tensor(double)": "f8", "tensor(float16)": "f2", "tensor(int32)": "i4", "tensor(bool)": "?"}
+ORT_TYPES = {
+    "tensor(float)": "f4",
+    "tensor(double)": "f8",
+    "tensor(float16)": "f2",
+    "tensor(int32)": "i4",
+    "tensor(bool)": "?",
+}
 
 
 def latencies(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, Array]:
@@ -35,7 +41,10 @@ def latencies(calls: dict[str, Callable[[], object]], seconds: float) -> dict[st
 def random_input(model: Model, shapes: dict[str, Any], rng: np.random.Generator) -> dict[str, Array]:
     """Noise or, for a model that looks tokens up, zeros and ones."""
     tokens = any(node.op == "lookup" for node in model._graph.nodes)
-    return {name: (rng.integers(0, 2, s) if tokens else rng.normal(0, 0.3, s)).astype(model.dtype) for name, s in shapes.items()}
+    return {
+        name: (rng.integers(0, 2, s) if tokens else rng.normal(0, 0.3, s)).astype(model.dtype)
+        for name, s in shapes.items()
+    }
 
 
 class Peer:
@@ -50,7 +59,9 @@ class Peer:
     def run(self, given: dict[str, Array]) -> dict[str, Array]:
         self.feeds = {}
         for port in self.session.get_inputs():
-            value = {**self.constants, **given}.get(port.name, np.zeros([n if isinstance(n, int) else 1 for n in port.shape]))
+            value = {**self.constants, **given}.get(
+                port.name, np.zeros([n if isinstance(n, int) else 1 for n in port.shape])
+            )
             self.feeds[port.name] = np.array(value, ORT_TYPES.get(port.type, "i8"), ndmin=len(port.shape))
         names = [port.name for port in self.session.get_outputs()]
         self.results = dict(zip(names, self.session.run(None, self.feeds), strict=True))
@@ -87,7 +98,11 @@ def sequence_shapes(model: Model, peer: Peer | None) -> dict[str, Any]:
     for port in model._input_ports:
         axis = port.time_axis or 0
         fixed = declared[port.name][axis] if declared.get(port.name) else getattr(model, "_steps", None)
-        shapes[port.name] = (*port.shape[:axis], fixed if isinstance(fixed, int) else SEQUENCE_STEPS, *port.shape[axis:])
+        shapes[port.name] = (
+            *port.shape[:axis],
+            fixed if isinstance(fixed, int) else SEQUENCE_STEPS,
+            *port.shape[axis:],
+        )
     return shapes
 
 

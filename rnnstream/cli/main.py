@@ -42,8 +42,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--time-axis", type=int, help="ONNX: the time axis of a file that takes whole sequences")
     shape = named(lambda text: tuple(map(int, text.split(","))))
     group.add_argument("--shape", dest="shapes", action="append", type=shape, metavar="INPUT=1,576", help="ONNX")
-    group.add_argument("--constant", dest="constants", action="append", type=named(numbers), metavar="INPUT=VALUE", help="ONNX")
-    group.add_argument("--pair", dest="state", action="append", type=named(str), metavar="INPUT=OUTPUT", help="ONNX: state")
+    group.add_argument(
+        "--constant", dest="constants", action="append", type=named(numbers), metavar="INPUT=VALUE", help="ONNX"
+    )
+    group.add_argument(
+        "--pair", dest="state", action="append", type=named(str), metavar="INPUT=OUTPUT", help="ONNX: state"
+    )
     group.add_argument("--no-pairs", dest="state", action="store_const", const=[], help="ONNX: no input is state")
     group.add_argument("--prefix", help="state dict: the start of one module's keys")
     group.add_argument("--kind", help="state dict: the module's class, where its keys do not tell")
@@ -66,11 +70,15 @@ def build_parser() -> Parser:
     command("convert", "Save a model in rnnstream's own format.").add_argument("out", help="the file to write")
     run = command("run", "Stream a file, or standard input, through a model.")
     run.add_argument("input", help="a .wav, .npy or .csv file, or - for raw float32 frames on standard input")
-    run.add_argument("-o", "--output", help="a .wav, .npy or .csv file; by default CSV, or raw float32 for -, on standard output")
+    run.add_argument(
+        "-o", "--output", help="a .wav, .npy or .csv file; by default CSV, or raw float32 for -, on standard output"
+    )
     run.add_argument("--hop", type=int, help="cut one channel into the model's frames, one every HOP samples")
     run.add_argument("--columns", help="CSV: which to read, by name or by number from 1, separated by commas")
     run.add_argument("--decimal-comma", action="store_true", help="CSV: numbers are written as 1,5")
-    run.add_argument("--state", dest="state_file", metavar="FILE", help="resume from FILE if it exists, and save to it at the end")
+    run.add_argument(
+        "--state", dest="state_file", metavar="FILE", help="resume from FILE if it exists, and save to it at the end"
+    )
     run.add_argument("--carry", action="store_true", help="stream a model that was trained on windows")
     run.add_argument("--plot", metavar="IMAGE", help="draw the input and output into IMAGE")
     bench = command("bench", "Time a model, beside ONNX Runtime for an ONNX file.")

@@ -71,7 +71,9 @@ class Job:
         wanted = 1 if self.framer else self.width
         if block.shape[1] != wanted:
             advice = " To cut one channel into frames, pass --hop." if block.shape[1] == 1 else ""
-            raise ValueError(f"{self.name} has {block.shape[1]} channels or columns, but the model takes {wanted}.{advice}")
+            raise ValueError(
+                f"{self.name} has {block.shape[1]} channels or columns, but the model takes {wanted}.{advice}"
+            )
         count = max(1, MOST_OUTPUT // max(self.width, self.output_width)) * (self.framer.hop if self.framer else 1)
         for start in range(0, len(block), count):
             part = block[start : start + count]
@@ -92,18 +94,25 @@ class Job:
     def run_whole(self, rows: Array) -> Array:
         """A model that looks ahead takes the input as one sequence, in its file's layout."""
         windowed, x = isinstance(self.model, WindowModel), self.ports(rows)
-        y = self.model.run({port.name: np.moveaxis(x[port.name], 0, port.time_axis or 0) for port in self.model._input_ports}).y
+        y = self.model.run(
+            {port.name: np.moveaxis(x[port.name], 0, port.time_axis or 0) for port in self.model._input_ports}
+        ).y
         parts = list(y.values()) if isinstance(y, dict) else [y]
         if windowed:
             # Its output's time axis is not known, so the last axis makes the columns.
             return np.hstack([part.reshape(-1, *part.shape[-1:]) for part in parts])
-        ordered = [np.moveaxis(part, port.time_axis or 0, 0) for part, port in zip(parts, self.model._graph.outputs, strict=True)]
+        ordered = [
+            np.moveaxis(part, port.time_axis or 0, 0)
+            for part, port in zip(parts, self.model._graph.outputs, strict=True)
+        ]
         return self.joined(dict(enumerate(ordered)), -1)
 
     def ports(self, rows: Array) -> dict[str, Array]:
         shapes = self.model.inputs
         parts = np.split(rows, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=1)
-        return {name: part.reshape(len(rows), *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+        return {
+            name: part.reshape(len(rows), *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
+        }
 
     def joined(self, y: Any, rows: int) -> Array:
         parts = list(y.values()) if isinstance(y, dict) else [y]
@@ -127,7 +136,11 @@ class Job:
 
 
 def main(options: argparse.Namespace) -> None:
-    files = [Path(name).resolve() for name in (options.model, options.input, options.output, options.state_file, options.plot) if name]
+    files = [
+        Path(name).resolve()
+        for name in (options.model, options.input, options.output, options.state_file, options.plot)
+        if name
+    ]
     if len(set(files)) < len(files):
         raise ValueError("The model, the input, the output, the state and the plot must be different files.")
     model = load(options.model, **options.loading)
@@ -143,7 +156,9 @@ def main(options: argparse.Namespace) -> None:
         writers: list[sinks.Write] = [sinks.write_raw if options.input == "-" else partial(sinks.write_csv, sys.stdout)]
         if options.output:
             rate = None if job.framer else source.sample_rate or rate
-            writers = [stack.enter_context(sinks.output_file(Path(options.output), job.output_width, model.dtype, rate))]
+            writers = [
+                stack.enter_context(sinks.output_file(Path(options.output), job.output_width, model.dtype, rate))
+            ]
         plotters = stack.enter_context(sinks.plot(Path(options.plot))) if options.plot else ()
 
         def outputs() -> Iterator[Array]:

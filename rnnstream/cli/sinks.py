@@ -76,7 +76,10 @@ class Envelope:
 @contextmanager
 def plot(path: Path) -> Iterator[tuple[Write, Write]]:
     """Gives a function for the input and one for the output."""
-    figure, envelopes = require("matplotlib.figure", "plot").Figure((10, 5), layout="constrained"), (Envelope(), Envelope())
+    figure, envelopes = (
+        require("matplotlib.figure", "plot").Figure((10, 5), layout="constrained"),
+        (Envelope(), Envelope()),
+    )
     if path.suffix.lower()[1:] not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"--plot needs the name of an image, such as plot.png, got {path}.")
     with AtomicFile(path) as draft:

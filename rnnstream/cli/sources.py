@@ -109,7 +109,9 @@ class CsvReader:
     def blocks(self) -> Iterator[tuple[Array, float]]:
         rows, header = self.rows(), list[str]()
         for first in islice(rows, MOST_HEADER_LINES):
-            if any(self.number(cell.replace(",", "")) is not None for cell in first[1]) and not self.names_columns(first[1]):
+            if any(self.number(cell.replace(",", "")) is not None for cell in first[1]) and not self.names_columns(
+                first[1]
+            ):
                 break
             header = first[1]
         else:
@@ -135,7 +137,9 @@ class CsvReader:
         column = columns[values.index(None)] if None in values else len(row)
         if column >= len(row):
             return f"it has {len(row)} values, unlike the first row of numbers."
-        advice = "For numbers like 1,5 pass --decimal-comma." if "," in row[column] else "--columns can leave a column out."
+        advice = (
+            "For numbers like 1,5 pass --decimal-comma." if "," in row[column] else "--columns can leave a column out."
+        )
         return f"column {column + 1} holds {row[column]!r}, which is not a number. {advice}"
 
 

@@ -5,7 +5,7 @@ from rnnstream.kernels.table cimport BackwardBatch, Batch, Formula, Gates, Kerne
 cdef class Cell:
     # Sizes count the elements of one row.
     cdef readonly Py_ssize_t input_size, output_size, state_size, product_size, tape_size, gates_size, dp_size
-    cdef readonly Py_ssize_t itemsize, multiply_adds, staging_size
+    cdef readonly Py_ssize_t itemsize, multiply_adds, staging_size, weights_size
     cdef Py_ssize_t spare_size  # bytes that advance and retreat need for each row
     cdef const Kernels* kernels
     cdef Gates gates

@@ -52,6 +52,7 @@ cdef class Cell:
         cdef Matrix matrix = Matrix(w.T, None, self.form) if self.backward else Matrix(w, bias, self.form)
         self.multiply_adds += matrix.depth * matrix.width
         self.staging_size = max(self.staging_size, matrix.staging_size)
+        self.weights_size += matrix.size
         return matrix
 
     cdef void project(self, Rows x, Py_ssize_t count, Rows p, const Workspace* work) noexcept nogil:

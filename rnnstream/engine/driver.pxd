@@ -37,7 +37,7 @@ cdef class Pass:
     cdef Value* values
     cdef Part* state_parts
     cdef Py_ssize_t n_values, n_parts, itemsize, state_size, values_size, frame_size, fixed_size, staging_size
-    cdef bint reverse, collapsed
+    cdef bint reverse, collapsed, distant
     cdef readonly Py_ssize_t cost, capacity
 
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept nogil

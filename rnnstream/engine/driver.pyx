@@ -10,7 +10,7 @@ from cpython.ref cimport PyObject
 
 from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
-from rnnstream.kernels.table cimport Rows, from_byte, from_row, kernels_for, rows_at
+from rnnstream.kernels.table cimport BACKWARDS, DISTANT, Rows, from_byte, from_row, kernels_for, rows_at
 
 cnp.import_array()
 
@@ -18,6 +18,7 @@ cdef enum:
     # A chunk is long enough to spread the cost of reading the weights, and short enough to stay in cache.
     MOST_FRAMES = 96
     CACHE_SHARE = 512 * 1024
+    OWN_CACHE = 1280 * 1024
 
 
 cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
@@ -51,7 +52,7 @@ cdef class Pass:
         self, tuple steps not None, list values not None, list state_parts not None,
         Py_ssize_t state_size, Py_ssize_t itemsize, bint reverse=False, bint collapsed=False,
     ):
-        cdef Py_ssize_t index, spare_size = 0
+        cdef Py_ssize_t index, spare_size = 0, weights_size = 0
         cdef Value* value
         cdef Step step
         self.kernels, self.itemsize, self.steps = kernels_for(itemsize), itemsize, steps
@@ -74,8 +75,11 @@ cdef class Pass:
                 self.values_size = max(self.values_size, value.place + whole_lines(value.size * itemsize))
         for step in steps:
             self.cost += step.cost
+            weights_size += step.weights_size
             spare_size = max(spare_size, whole_lines(step.spare_size))
             self.staging_size = max(self.staging_size, whole_lines(step.staging_size))
+        # A lone step finds part of its weights still in cache when it turns round. A chain of steps does not.
+        self.distant = weights_size > OWN_CACHE and len(steps) > 1
         self.frame_size = self.values_size + spare_size
         self.capacity = max(1, min(<Py_ssize_t>MOST_FRAMES, CACHE_SHARE // (self.frame_size + 1)))
         if self.cost > 16 * self.frame_size:
@@ -114,7 +118,7 @@ cdef class Pass:
                 chunk.steps += 1
             if chunk.rows:
                 span.adjacent = live[chunk.rows - 1] - live[0] == chunk.rows - 1
-                chunk.work.backwards = scratch.backwards
+                chunk.work.walk = BACKWARDS * scratch.backwards | DISTANT * (self.distant and chunk.steps == 1)
                 self.run_chunk(call, span, &chunk, chunk.work.staging + self.staging_size)
                 scratch.backwards ^= chunk.steps & 1
             if chunk.rows < count:

@@ -5,11 +5,12 @@ from rnnstream.kernels.table cimport Kernels, Packed, Rows
 cdef struct Workspace:
     char* spare  # private to the running step
     char* staging  # for an int16 product's left factor, or a slice of a plain matrix
-    bint backwards  # which way to walk the weights
+    int walk
 
 
 cdef class Matrix:
-    cdef readonly Py_ssize_t depth, width, itemsize, staging_size
+    cdef readonly Py_ssize_t depth, width, itemsize
+    cdef readonly Py_ssize_t size, staging_size  # bytes
     cdef const Kernels* kernels
     cdef Packed packed
     cdef Factor plain

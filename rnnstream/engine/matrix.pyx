@@ -79,7 +79,8 @@ cdef class Matrix:
             self.packed.scales = cnp.PyArray_BYTES(scales)
             self.staging_size = ROUNDED_ROWS * 2 * (self.depth + self.kernels.lanes)
         self.packed.depth, self.packed.width = w.shape[0], self.width
-        memory = np.empty(packed_size(self.kernels, w.shape[0], self.width) + 64, "u1")
+        self.size = packed_size(self.kernels, w.shape[0], self.width)
+        memory = np.empty(self.size + 64, "u1")
         self.packed.data = <char*>((<size_t>cnp.PyArray_BYTES(memory) + 63) // 64 * 64)
         self.kernels.pack(&self.packed, rows_at(cnp.PyArray_BYTES(w), w.strides[0]), w.strides[1])
         self.packed.depth = self.depth
@@ -93,7 +94,7 @@ cdef class Matrix:
         """out = a @ w + start, where `start` may be absent, or `out` itself."""
         cdef Gemm job
         if not self.gemm:
-            self.kernels.product(&self.packed, a, count, start, out, work.backwards, work.staging)
+            self.kernels.product(&self.packed, a, count, start, out, work.walk, work.staging)
             return
         if self.staging_size and count >= FEWEST_ROWS_TO_PACK:
             self.add_product_by_slices(a, count, start, out, work.staging)
@@ -113,5 +114,5 @@ cdef class Matrix:
             self.kernels.pack(&part, from_byte(source, first * column_stride), column_stride)
             self.kernels.product(
                 &part, a, count, from_byte(start, first * self.itemsize) if start.data else start,
-                from_byte(out, first * self.itemsize), False, NULL,
+                from_byte(out, first * self.itemsize), 0, NULL,
             )

@@ -19,18 +19,24 @@ cnp.import_array()
 MOST_PORTS = MOST_SEQUENCES
 
 
+cdef enum:
+    WAKING = 6000000  # the time for which a helper sleeps on, in multiply-adds
+
+
 cdef struct Stage:
     PyObject* passes
     Call* call
     Py_ssize_t blocks  # of rows, for each pass
+    Py_ssize_t head_start  # extra rows in the first block
 
 
 cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogil:
     cdef Stage* stage = <Stage*>job
-    cdef Py_ssize_t rows = stage.call.rows, block = 0, first = 0, end = rows
+    cdef Py_ssize_t block, first = 0, end = stage.call.rows, shared = end - stage.head_start
     if stage.blocks > 1:
         index, block = index // stage.blocks, index % stage.blocks
-        first, end = rows * block // stage.blocks, rows * (block + 1) // stage.blocks
+        first = stage.head_start + shared * block // stage.blocks if block else 0
+        end = stage.head_start + shared * (block + 1) // stage.blocks
     (<Pass>item_of(stage.passes, index)).run(stage.call, first, end - first, scratch)
 
 
@@ -139,12 +145,18 @@ cdef class Plan:
                 capacity, cost = min(capacity, (<Pass>one).capacity), cost + (<Pass>one).cost
                 scratch_size = max(scratch_size, (<Pass>one).scratch_size(call.steps, call.rows))
             work = <double>cost * call.steps * call.rows
-            stage.blocks = 1
+            stage.blocks, stage.head_start = 1, 0
             if call.rows > 1:
                 team = useful_threads(threads, work)
                 stage.blocks = (call.rows + capacity - 1) // capacity
                 while stage.blocks * passes % team and stage.blocks < call.rows:
                     stage.blocks += 1
+                if stage.blocks == team > passes == 1:
+                    # The caller works while its helpers wake. If it also finishes last, it need not be woken itself.
+                    stage.head_start = min(
+                        <Py_ssize_t>(WAKING * call.rows / work + 0.5), call.rows - team, capacity - call.rows // team - 1
+                    )
+                    stage.head_start = max(stage.head_start, 0)
             run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size)
         return 0
 

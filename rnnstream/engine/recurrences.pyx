@@ -5,7 +5,7 @@ from cpython.ref cimport PyObject
 from rnnstream.engine.cells cimport Cell
 from rnnstream.engine.matrix cimport Workspace
 from rnnstream.engine.steps cimport Chunk, Operand, Step, clear_rows, frames_of, number_at, run_steps
-from rnnstream.kernels.table cimport BackwardBatch, Batch, Rows, from_byte, from_row, no_rows, rows_at
+from rnnstream.kernels.table cimport BACKWARDS, BackwardBatch, Batch, Rows, from_byte, from_row, no_rows, rows_at
 
 cdef enum:
     STEP_COST = 3000  # a step's latency however small the cell, in multiply-adds
@@ -21,6 +21,7 @@ cdef class CellStep(Step):
     cdef int hold(self, Cell cell, live, Py_ssize_t rows_per_frame) except -1:
         self.setup(cell.itemsize, rows_per_frame * (cell.multiply_adds + STEP_COST))
         self.cell, self.live, self.staging_size = cell, self.operand(live), cell.staging_size
+        self.weights_size = cell.weights_size
         self.p_stride = (cell.product_size + 15) // 16 * 16 * cell.itemsize
         self.spare_size = rows_per_frame * (self.p_stride + cell.spare_size)
         return 0
@@ -76,7 +77,7 @@ cdef class Recur(CellStep):
         batch.tape, batch.gates = no_rows(), frames_of(chunk, self.gates)
         batch.p = rows_at(work.spare, self.p_stride)
         work.spare += frames * self.p_stride
-        if chunk.steps == 1 and work.backwards and not (live.data or tape.data):
+        if chunk.steps == 1 and work.walk & BACKWARDS and not (live.data or tape.data):
             # The last step ended in the recurrent weights, so they are the ones still in cache.
             self.cell.recall(&batch, &work)
             self.cell.project(batch.x, frames, batch.p, &work)
@@ -94,7 +95,7 @@ cdef class Recur(CellStep):
                 self.advance(&batch, &work)
             batch.x, batch.p, batch.y = from_row(batch.x, rows), from_row(batch.p, rows), from_row(batch.y, rows)
             batch.gates = from_row(batch.gates, rows)
-            work.backwards = not work.backwards
+            work.walk ^= BACKWARDS
 
 
 @cython.final
@@ -122,7 +123,7 @@ cdef class Unwind(CellStep):
             batch.dgates = from_row(frames_of(chunk, self.dgates), t * rows)
             batch.dp, batch.dx = from_row(dp, t * rows), from_row(dx, t * rows)
             self.cell.retreat(&batch, &work)
-            work.backwards = not work.backwards
+            work.walk ^= BACKWARDS
         if self.wants_dx:
             self.cell.project_back(dp, chunk.steps * rows, dx, &work)
 
@@ -181,7 +182,7 @@ cdef class Scan(CellStep):
                 self.advance_live(&batch, rows_at(live + t * self.itemsize, length * self.itemsize), False, &work)
             else:
                 self.advance(&batch, &work)
-            work.backwards = not work.backwards
+            work.walk ^= BACKWARDS
 
 
 @cython.final
@@ -235,6 +236,7 @@ cdef class Loop(Step):
         self.setup(itemsize, sum([step.cost for step in steps]) + size)
         self.spare_size = max([step.spare_size for step in steps], default=0)
         self.staging_size = max([step.staging_size for step in steps], default=0)
+        self.weights_size = sum([step.weights_size for step in steps])
         self.steps, self.values, self.memory, self.update = steps, values, memory, update
         self.state, self.size = state * itemsize, size
 

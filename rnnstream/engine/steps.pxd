@@ -30,7 +30,7 @@ cdef class Step:
     cdef readonly Py_ssize_t itemsize
     cdef readonly Py_ssize_t cost  # for each frame, in multiply-adds
     cdef readonly Py_ssize_t spare_size  # bytes for each frame
-    cdef readonly Py_ssize_t staging_size
+    cdef readonly Py_ssize_t staging_size, weights_size  # bytes
 
     cdef int setup(self, Py_ssize_t itemsize, Py_ssize_t cost) except -1
     cdef Operand operand(self, view) except *

@@ -79,6 +79,7 @@ cdef class Product(Rowwise):
     def __init__(self, a, Py_ssize_t out, Matrix matrix not None, activation):
         self.connect(a, None, out, matrix.width, matrix.itemsize, matrix.depth * matrix.width)
         self.matrix, self.activation, self.staging_size = matrix, formula_of(activation), matrix.staging_size
+        self.weights_size = matrix.size
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
         self.matrix.multiply(a, count, out, &chunk.work)
@@ -115,7 +116,7 @@ cdef class PairProduct(Rowwise):
                 self.gemm(&job)
             else:
                 self.kernels.pack(&packed, right, self.itemsize)
-                self.kernels.product(&packed, left, self.m, no_rows(), result, False, NULL)
+                self.kernels.product(&packed, left, self.m, no_rows(), result, 0, NULL)
 
 
 @cython.final

@@ -14,8 +14,9 @@ from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, float_mode, set_float_mod
 
 cdef enum:
     # In multiply-adds, about 50 microseconds' worth. Winning the GIL back from a busy thread takes
-    # 5 ms, so shorter calls keep it. Waking a helper takes about as long as this much work.
+    # 5 ms, so shorter calls keep it.
     LONG_CALL = 2500000
+    WORTH_A_THREAD = 8000000
     CACHE_LINE = 64
 
 
@@ -138,7 +139,7 @@ cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except 
 
 
 cdef Py_ssize_t useful_threads(Py_ssize_t threads, double work) noexcept:
-    return 1 if threads == 1 else <Py_ssize_t>max(1.0, min(<double>threads, work / LONG_CALL))
+    return 1 if threads == 1 else <Py_ssize_t>max(1.0, min(<double>threads, work / WORTH_A_THREAD))
 
 
 cdef int run_tasks(

@@ -140,7 +140,10 @@ def _output_sizes(node: Node, graph: Graph) -> list[int]:
             inputs, outputs, state = _check_cell(node)
             rows, cells = options["rows"], options["rows"] * options["length"]
             require(_counts(rows, options["length"], cells * node.arrays["w_x"].shape[1]), "a bad size")
-            wanted, sizes = [(1, cells * inputs), (1, rows * state), (1, cells)][: max(len(shapes), 2)], [cells * outputs, rows * state]
+            wanted, sizes = (
+                [(1, cells * inputs), (1, rows * state), (1, cells)][: max(len(shapes), 2)],
+                [cells * outputs, rows * state],
+            )
         case _:
             raise ValueError("no such operation")
     require(shapes == wanted, f"operands of shapes {shapes}, where {wanted} belong")
@@ -178,7 +181,10 @@ def _check_state(graph: Graph) -> None:
         end += size
     require(end == graph.state_size, "The nodes' state is not the model's.")
     order = graph.state_order
-    require(order is None or (order.dtype == np.int32 and np.array_equal(np.sort(order), np.arange(end))), "The state's order is bad.")
+    require(
+        order is None or (order.dtype == np.int32 and np.array_equal(np.sort(order), np.arange(end))),
+        "The state's order is bad.",
+    )
     require(all(graph.state.get(k) == v.shape for k, v in graph.initial_state.items()), "The initial state is bad.")
     loop = [node for node in graph.nodes if node.op in ("recall", "remember")]
     if loop:

@@ -71,7 +71,9 @@ def make_steps(node: Node, precision: str) -> list[steps.Step]:
     itemsize, options = dtype.itemsize, node.options
     if node.op == "copy":
         return _copies(node, itemsize)
-    arrays = {name: np.require(array, dtype, ["A"] if name[0] == "w" else ["A", "C"]) for name, array in node.arrays.items()}
+    arrays = {
+        name: np.require(array, dtype, ["A"] if name[0] == "w" else ["A", "C"]) for name, array in node.arrays.items()
+    }
     form = "int16" if precision == "int16" else "packed"
     x, second, third = (*node.inputs, None, None)[:3]
     assert x is not None

@@ -11,5 +11,7 @@ class MissingArgumentsError(ValueError):
         self.path, self.problem, self.calls = path, f"Cannot load {path}: {problem}", calls
 
     def __str__(self) -> str:
-        lists = [", ".join([repr(self.path), *(f"{name}={value!r}" for name, value in call.items())]) for call in self.calls]
+        lists = [
+            ", ".join([repr(self.path), *(f"{name}={value!r}" for name, value in call.items())]) for call in self.calls
+        ]
         return f"{self.problem} Call {' or '.join(f'rnnstream.load({arguments})' for arguments in lists)}"

@@ -53,7 +53,9 @@ def _rtneural(content: Mapping[str, Any]) -> list[Layer]:
             continue
         sizes = (parts[0].input_size or width, parts[0].output_size or width)
         if sizes != (width, entry["shape"][-1]):
-            raise ValueError(f"Layer {index} says that it maps {width} to {entry['shape'][-1]}, but its weights map {sizes[0]} to {sizes[1]}.")
+            raise ValueError(
+                f"Layer {index} says that it maps {width} to {entry['shape'][-1]}, but its weights map {sizes[0]} to {sizes[1]}."
+            )
         width, layers = sizes[1], layers + parts
     if unsupported:
         raise ValueError(f"It uses what rnnstream does not support: {', '.join(dict.fromkeys(unsupported))}.")
@@ -73,7 +75,9 @@ def _rtneural_layer(entry: Mapping[str, Any]) -> list[Layer]:
         return [Dense(*weights, act=act, dtype="float64")]
     if kind == "conv1d" and np.ravel(entry.get("groups", 1))[0] == 1:
         if len(weights[0]) != np.ravel(entry["kernel_size"])[-1]:
-            raise ValueError(f"A kernel_size of {entry['kernel_size']} does not fit weights of shape {weights[0].shape}.")
+            raise ValueError(
+                f"A kernel_size of {entry['kernel_size']} does not fit weights of shape {weights[0].shape}."
+            )
         return [Conv1d(*weights, dilation=np.ravel(entry["dilation"])[-1], act=act, dtype="float64")]
     if kind in ("lstm", "gru"):
         # Here "activation" repeats the cell's own tanh; it is not applied again.
@@ -105,7 +109,9 @@ def _guitarml(content: Mapping[str, Any]) -> list[Layer]:
 def _nam(content: Mapping[str, Any]) -> list[Layer]:
     if content["architecture"] != "LSTM":
         raise ValueError(f"Its architecture is {content['architecture']}; rnnstream runs NAM's LSTM only.")
-    inputs, units, depth = (as_count(key, content["config"][key]) for key in ("input_size", "hidden_size", "num_layers"))
+    inputs, units, depth = (
+        as_count(key, content["config"][key]) for key in ("input_size", "hidden_size", "num_layers")
+    )
     outputs = as_count("out_channels", content["config"].get("out_channels", 1))
     flat, used = as_exact("weights", content["weights"], FLOAT64).reshape(-1), 0
     size = 4 * units * (inputs + (2 * depth - 1) * units) + 6 * units * depth + (units + 1) * outputs
@@ -120,5 +126,7 @@ def _nam(content: Mapping[str, Any]) -> list[Layer]:
     layers: list[Layer] = []
     for width in [inputs] + [units] * (depth - 1):
         w, bias = take(4 * units * (width + units)).reshape(4 * units, -1).T, take(4 * units)
-        layers.append(LSTM(w[:width], w[width:], bias, initial_state={"y": take(units), "c": take(units)}, dtype="float64"))
+        layers.append(
+            LSTM(w[:width], w[width:], bias, initial_state={"y": take(units), "c": take(units)}, dtype="float64")
+        )
     return [*layers, Dense(take(units * outputs).reshape(outputs, units).T, take(outputs), dtype="float64")]

@@ -38,7 +38,9 @@ def load_native(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Model:
 def _layer(description: Mapping[str, Any], arrays: dict[str, Array], prefix: str, precision: str, depth: int) -> Layer:
     """Layers are rebuilt by their constructors, which check them as they check any caller's."""
     check_limit("The nesting of layers", depth, 4 * DEEPEST_NESTING)
-    children = [_layer(child, arrays, prefix + key, precision, depth + 1) for key, child in description["children"].items()]
+    children = [
+        _layer(child, arrays, prefix + key, precision, depth + 1) for key, child in description["children"].items()
+    ]
     weights = {name: arrays.pop(prefix + name) for name in description["weights"]}
     layer: Layer = LAYERS[description["type"]](*children, **weights, **description["options"], dtype=precision)
     return layer

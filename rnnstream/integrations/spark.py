@@ -89,7 +89,9 @@ def score(df: Any, model: Model, input_col: str, output_col: str = "output", *, 
     _sizes(model)
     _check_columns(df, [input_col], [output_col])
     if not isinstance(df.schema[input_col].dataType, types.ArrayType):
-        raise ValueError(f"{input_col!r} must be an array of frames, got {df.schema[input_col].dataType.simpleString()}.")
+        raise ValueError(
+            f"{input_col!r} must be an array of frames, got {df.schema[input_col].dataType.simpleString()}."
+        )
     output_type = _frame_type(model) if model._collapsed else types.ArrayType(_frame_type(model))
     shared = df.sparkSession.sparkContext.broadcast(model)
 
@@ -149,7 +151,9 @@ def stream_by_key(
         outputs, status = [None] * len(rows), np.where(valid, "late", "invalid").astype(object)
         if len(fed):
             stream = shared.value.stream(state=state, carry=carry)
-            y = stream.process(np.array([frames[row] for row in fed]).reshape(len(fed), *stream.model.inputs.popitem()[1]))
+            y = stream.process(
+                np.array([frames[row] for row in fed]).reshape(len(fed), *stream.model.inputs.popitem()[1])
+            )
             for row, output in zip(fed, y.reshape(len(fed), -1), strict=True):
                 outputs[row], status[row] = output, "next"
             status[fed[0]] = "next" if saved.exists else "first"
@@ -161,4 +165,6 @@ def stream_by_key(
     added = [types.StructField(output_col, _frame_type(model)), types.StructField("status", types.StringType())]
     timeout = "NoTimeout" if expiry is None else "ProcessingTimeTimeout"
     grouped = df.withColumn("status", clock).groupBy(df[key_col])
-    return grouped.applyInPandasWithState(advance, types.StructType([*df.schema, *added]), "state binary, time long", "append", timeout)
+    return grouped.applyInPandasWithState(
+        advance, types.StructType([*df.schema, *added]), "state binary, time long", "append", timeout
+    )

@@ -4,7 +4,8 @@ from libc.math cimport INFINITY, NAN, pow, sqrt
 from libc.stdint cimport int16_t, int32_t
 
 from rnnstream.kernels.table cimport (
-    BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows, from_row, rows_at
+    BACKWARDS, DISTANT, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows,
+    from_row, rows_at
 )
 
 include "vectors.pxi"

@@ -10,12 +10,14 @@ cdef enum:
     WIDE = 12  # strips of the widest tile
     BLOCK = 96  # rows that share one pass over the weights
     NEAR = 96 * 1024  # bytes of weights that come mostly from the first-level cache
+    FAR = 512 * 1024  # and of those that a batch pushes out of the second-level cache
+    AHEAD = 1024  # bytes to prefetch by
 
 
 cdef struct Tile:
     Rows a, start, out
     const real* w
-    const char* upcoming  # `depth` cache lines that a later tile will want
+    bint distant
     Py_ssize_t depth
     Py_ssize_t last  # lanes in the last strip
     const real* column_scales
@@ -58,14 +60,17 @@ cdef inline void tile(const Tile* t, const int rows, const int strips, const bin
     cdef vec w
     cdef int r, j, i
     cdef Py_ssize_t k, n, last = t.last, depth = t.depth
+    cdef bint distant = t.distant
     cdef Rows a = t.a, start = t.start, out = t.out
     if rows * strips > SUMS:
         return
     for i in range(rows * strips):
         sums[i], integer_sums[i] = splat(0), as_ints(splat(0))
     for k in range(depth):
-        if rows > 3 and strips == PANEL:
-            prefetch(t.upcoming + 64 * k)
+        if distant:
+            for j in range(strips):
+                if j * LANES * sizeof(real) % 64 == 0:
+                    prefetch(<const char*>(t.w + place_of(j, k, strips, depth)) + AHEAD)
         for r in range(rows):
             for j in range(strips):
                 i, w = r * strips + j, load(t.w + place_of(j, k, strips, depth))
@@ -140,7 +145,7 @@ cdef inline void aim(
 
 
 cdef inline void multiply_row(
-    const Packed* w, Rows a, const real* scales, Rows start, Rows out, bint backwards, const bint int16
+    const Packed* w, Rows a, const real* scales, Rows start, Rows out, int walk, const bint int16
 ) noexcept nogil:
     # Eight sums hide a multiply-add's latency. Further caches are the tighter limit, and serve one panel best.
     cdef bint far = LANES * sizeof(real) == 64 and w.depth * w.width * sizeof(real) > NEAR
@@ -148,35 +153,32 @@ cdef inline void multiply_row(
     # The last tile takes the remainder too, unless that is enough for a tile of its own.
     cdef Py_ssize_t index, last = max(strips - (4 if far else 5), 0) >> shift
     cdef Tile t
-    t.a, t.row_scales = a, scales
+    t.a, t.row_scales, t.distant = a, scales, walk & DISTANT
     for i in range(last + 1):
-        index = last - i if backwards else i
+        index = last - i if walk & BACKWARDS else i
         width = strips - (last << shift) if index == last else 1 << shift
         aim(&t, w, start, out, index << shift, width)
         tile_of_one_row(&t, width, int16)
 
 
 cdef inline void multiply_block(
-    const Packed* w, Rows a, const real* scales, Py_ssize_t count, Rows start, Rows out, bint backwards,
+    const Packed* w, Rows a, const real* scales, Py_ssize_t count, Rows start, Rows out, int walk,
     const bint int16
 ) noexcept nogil:
     cdef Py_ssize_t i, first, width, row, rows, shift = 2 if PANEL == 4 or count <= 3 else 1
-    cdef Py_ssize_t fetched, last = (strips_of(w) - 1) >> shift, panel_size = w.depth * PANEL * LANES * sizeof(real)
+    cdef Py_ssize_t last = (strips_of(w) - 1) >> shift
+    cdef bint distant = walk & DISTANT or w.depth * w.width * sizeof(real) > FAR
     cdef Tile t
     for i in range(last + 1):
-        first = (last - i if backwards else i) << shift
-        row, fetched, width = 0, 0 if count > 4 * TALL else panel_size, min(strips_of(w) - first, 1 << shift)
+        first = (last - i if walk & BACKWARDS else i) << shift
+        row, width = 0, min(strips_of(w) - first, 1 << shift)
         while row < count:
             rows = count - row
             if rows > TALL:
                 rows = TALL if rows >= 2 * TALL else (rows + 1) // 2
             t.a, t.row_scales = from_row(a, row), scales + row if int16 else NULL
             aim(&t, w, from_row(start, row), from_row(out, row), first, width)
-            # Where there are enough tiles, the first of each panel share the work of fetching the next.
-            t.upcoming = <const char*>t.w
-            if fetched < panel_size:
-                t.upcoming += fetched + (-panel_size if backwards else panel_size)
-            fetched += 64 * w.depth
+            t.distant = distant and row == 0
             tile_of_shape(&t, rows, width, int16)
             row += rows
 
@@ -214,16 +216,16 @@ cdef inline void round_rows(Rows a, Py_ssize_t count, Py_ssize_t depth, Rows rou
             store_low_halves(<int16_t*>row_of(rounded, row) + k, v)
 
 
-cdef void float_row(const Packed* w, Rows a, Rows start, Rows out, bint backwards) noexcept nogil:
-    multiply_row(w, a, NULL, start, out, backwards, False)
+cdef void float_row(const Packed* w, Rows a, Rows start, Rows out, int walk) noexcept nogil:
+    multiply_row(w, a, NULL, start, out, walk, False)
 
 
-cdef void float_block(const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, bint backwards) noexcept nogil:
-    multiply_block(w, a, NULL, count, start, out, backwards, False)
+cdef void float_block(const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk) noexcept nogil:
+    multiply_block(w, a, NULL, count, start, out, walk, False)
 
 
 cdef void int16_block(
-    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, bint backwards, char* spare
+    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
 ) noexcept nogil:
     cdef real scales[BLOCK]
     cdef Rows rounded = rows_at(spare, (w.depth + LANES - 1) // LANES * LANES * sizeof(int16_t))
@@ -231,27 +233,24 @@ cdef void int16_block(
     pairs.depth = (w.depth + 1) // 2
     round_rows(a, count, w.depth, rounded, scales)
     if count == 1:
-        multiply_row(&pairs, rounded, scales, start, out, backwards, True)
+        multiply_row(&pairs, rounded, scales, start, out, walk, True)
     else:
-        multiply_block(&pairs, rounded, scales, count, start, out, backwards, True)
+        multiply_block(&pairs, rounded, scales, count, start, out, walk, True)
 
 
 cdef void product(
-    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, bint backwards, char* spare
+    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
 ) noexcept nogil:
-    """out = start + a @ w. `start` may be absent, or `out` itself. Only int16 uses `spare`.
-
-    Callers alternate `backwards`, so that each pass begins with the weights still in cache.
-    """
+    """out = start + a @ w. `start` may be absent, or `out` itself. Only int16 uses `spare`."""
     cdef Py_ssize_t rows
     while count > 0:
         rows = min(count, <Py_ssize_t>BLOCK)
         if not DOUBLE and w.scales:
-            int16_block(w, a, rows, start, out, backwards, spare)
+            int16_block(w, a, rows, start, out, walk, spare)
         elif rows == 1:
-            float_row(w, a, start, out, backwards)
+            float_row(w, a, start, out, walk)
         else:
-            float_block(w, a, rows, start, out, backwards)
+            float_block(w, a, rows, start, out, walk)
         a, start, out = from_row(a, rows), from_row(start, rows), from_row(out, rows)
         count -= rows
 

@@ -50,7 +50,7 @@ typedef int32_t aliased_int __attribute__((may_alias));
 
 PRIMITIVE vec load(const real *p) { return *(const unaligned_vec *)p; }
 PRIMITIVE void store(real *p, vec v) { *(unaligned_vec *)p = v; }
-PRIMITIVE void prefetch(const char *p) { __builtin_prefetch(p, 0, 2); }
+PRIMITIVE void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
 PRIMITIVE vec splat(real s) { return s - (vec){0}; }
 PRIMITIVE real lane(vec v, int i) { return v[i]; }
 PRIMITIVE bits as_bits(vec v) { return (bits)v; }

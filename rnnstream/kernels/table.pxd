@@ -70,6 +70,12 @@ cdef struct Packed:
     const char* scales  # int16 only: one per column; each packed row is then a pair of rows
 
 
+cdef enum:
+    # Flags for how to walk through the weights. Neither changes a bit of the result.
+    BACKWARDS = 1  # callers alternate this, so that each pass begins with the weights still in cache
+    DISTANT = 2  # they are not in the core's own caches, so fetch ahead
+
+
 cdef struct Moves:
     # A fixed rearrangement of one frame, in elements.
     const int32_t* runs  # (n_runs, 3): source, target, length
@@ -119,7 +125,7 @@ cdef struct Kernels:
     Py_ssize_t itemsize, lanes
     void (*pack)(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept nogil
     void (*product)(
-        const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, bint backwards, char* spare
+        const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
     ) noexcept nogil
     double (*multiply_adds)(Py_ssize_t rounds) noexcept nogil
     void (*apply)(

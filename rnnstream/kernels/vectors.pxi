@@ -13,7 +13,7 @@ cdef extern from "simd.h" nogil:
     vec load_part(const real* p, int n)
     void store_part(real* p, vec v, int n)
     bits first_lanes(int n)
-    void prefetch(const char* p)
+    void prefetch(const void* p)
     vec splat(real s)
     real lane(vec v, int i)
     bits as_bits(vec v)

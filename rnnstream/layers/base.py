@@ -111,7 +111,12 @@ class Layer(Model):
 
     def _tree(self) -> dict[str, Any]:
         children = {key: child._tree() for key, child in self._children.items()}
-        return {"type": type(self).__name__, "options": self._options, "weights": list(self._arrays), "children": children}
+        return {
+            "type": type(self).__name__,
+            "options": self._options,
+            "weights": list(self._arrays),
+            "children": children,
+        }
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return {"layer": self._tree()}, self._named_weights()

@@ -16,7 +16,6 @@ from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal, uniform
 from rnnstream.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
 
 
-
 class Affine(Layer):
     """act(x w + bias), where `w` is flattened to a matrix."""
 

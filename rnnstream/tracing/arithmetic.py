@@ -121,7 +121,10 @@ def einsum(tracer: Tracer, operands: Sequence[Operand], labels: Sequence[Sequenc
         wanted = {*output, *(name for _, others in parts[:index] + parts[index + 1 :] for name in others)}
         if lone := [axis for axis, name in enumerate(names) if name not in wanted]:
             total = reduce(tracer, "sum", operand, lone) if isinstance(operand, Tensor) else operand.sum(tuple(lone))
-            parts[index] = (total if isinstance(total, Tensor) else np.asarray(total), [n for n in names if n in wanted])
+            parts[index] = (
+                total if isinstance(total, Tensor) else np.asarray(total),
+                [n for n in names if n in wanted],
+            )
 
     def grouped(part: tuple[Operand, list[int]], *groups: list[int]) -> Any:
         operand, names = part
@@ -210,7 +213,9 @@ def recur(
     stamps = (x >> TIME_SHIFT).max((1, 2))
     if not (stamps.any() and (tracer.steps == length == 1 or len(set(stamps.tolist())) > 1)):
         operands = [x.transpose(1, 0, 2).reshape(rows, -1), initial] + ([] if live is None else [live.T])
-        y, final = tracer.emit("scan", operands, [length * width, size], arrays, **options, length=length, backwards=backwards)
+        y, final = tracer.emit(
+            "scan", operands, [length * width, size], arrays, **options, length=length, backwards=backwards
+        )
         if length == 1 and live is None:
             final = ending_in(final, y)
         return y.reshape(rows, length, width).transpose(1, 0, 2), final

@@ -203,7 +203,12 @@ class Matcher:
         if gated:
             r = _only(gated)
             inside = {tuple(f for f in p if f != r): c for p, c in argument.items() if p.count(r) == 1}
-            return r, self.linear({p: c for p, c in argument.items() if r not in p}, units), self.linear(inside, units), True
+            return (
+                r,
+                self.linear({p: c for p, c in argument.items() if r not in p}, units),
+                self.linear(inside, units),
+                True,
+            )
         whole = self.linear(argument, units)
         for value in np.unique(np.concatenate([old[:0], *(sources for sources, _ in whole.terms)]) >> VALUE_SHIFT):
             scaled = addresses_of(int(value), units)

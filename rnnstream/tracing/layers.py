@@ -3,11 +3,8 @@
 import numpy as np
 
 from rnnstream.arrays import Array
-from rnnstream.graph.frame import IDENTITY, Node, View
-from rnnstream.graph.steps import DTYPES
+from rnnstream.graph.frame import Node, View
 from rnnstream.layers.base import Layer
-from rnnstream.layers.combinators import Sequential
-from rnnstream.layers.feedforward import Scale
 from rnnstream.tracing import arithmetic
 from rnnstream.tracing.tracer import ZERO, Tensor, Tracer
 

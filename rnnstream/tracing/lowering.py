@@ -51,7 +51,9 @@ def lower(tracer: Tracer, inputs: list[tuple[Port, Array]], outputs: Mapping[str
     builder = _Builder(tracer, old)
     graph = builder.graph
     graph.add_state({name: memory.old.shape for name, memory in tracer.memories.items()})
-    graph.initial_state = {name: m.initial for name, m in tracer.memories.items() if m.initial is not None and m.initial.any()}
+    graph.initial_state = {
+        name: m.initial for name, m in tracer.memories.items() if m.initial is not None and m.initial.any()
+    }
     for port, frame in inputs:
         graph.inputs.append(port._replace(value=builder.bind(min(values_in(frame)), graph.add_value(frame.size))))
     remembered = _history_order(old, new, np.flatnonzero(free))
@@ -62,7 +64,9 @@ def lower(tracer: Tracer, inputs: list[tuple[Port, Array]], outputs: Mapping[str
     for op in ops:
         builder.add(op, carry)
     for port, frame in ports:
-        graph.outputs.append(port._replace(value=builder.own_value(frame, [p.value for p in graph.inputs + graph.outputs])))
+        graph.outputs.append(
+            port._replace(value=builder.own_value(frame, [p.value for p in graph.inputs + graph.outputs]))
+        )
     if len(remembered):
         update = builder.own_value(new[remembered], [builder.memory])
         graph.nodes.append(Node("remember", (whole(update, len(remembered)),), ()))
@@ -178,7 +182,11 @@ class _Builder:
         """A value that is exactly these addresses, and is made by a node."""
         resolved = self.resolve(addresses.reshape(1, -1))
         view = spacing(resolved)
-        if view and view.width == self.graph.sizes[view.value] and view.value not in (*taken, self.memory, *self.graph.constants):
+        if (
+            view
+            and view.width == self.graph.sizes[view.value]
+            and view.value not in (*taken, self.memory, *self.graph.constants)
+        ):
             return view.value
         return self.copy(resolved).value
 
@@ -200,7 +208,9 @@ class _Builder:
         rows = len(operands[0])
         if op.kind == "elementwise":
             width = self.row_width(operands)
-            view = graph.apply(options["formula"], *(self.view(a.reshape(-1, width), len(operands) > 1) for a in operands))
+            view = graph.apply(
+                options["formula"], *(self.view(a.reshape(-1, width), len(operands) > 1) for a in operands)
+            )
         elif op.kind in ("softmax", "standardise"):
             view = getattr(graph, op.kind)(self.view(operands[0]), **options)
         elif op.kind == "scan":

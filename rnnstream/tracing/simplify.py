@@ -29,7 +29,12 @@ def fuse_into_products(tracer: Tracer, ops: list[Op], results: list[Array]) -> l
     products: dict[int, int] = {}
     for op in ops:
         variables = op.sources - tracer.constants.keys()
-        if op.kind == "elementwise" and len(variables) == 1 and (value := min(variables)) in products and readers[value] == 1:
+        if (
+            op.kind == "elementwise"
+            and len(variables) == 1
+            and (value := min(variables)) in products
+            and readers[value] == 1
+        ):
             if merged := _merged(tracer, fused[products[value]], op):
                 fused[products[value]], products[op.outputs[0]] = merged, products[value]
                 continue

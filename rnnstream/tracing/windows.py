@@ -130,7 +130,9 @@ def pool(tracer: Tracer, x: Tensor, windows: Sequence[Window], counted: Sequence
     patches = Patches(tracer, x, windows, int(tracer.lift(np.array(-np.inf))) if counted is None else ZERO)
     count, taps, channels = patches.rows.shape
     options = {"reduction": "largest" if counted is None else "sum", "terms": taps, "scale": 1.0}
-    y = patches.restore(tracer.emit("reduce", [patches.rows.reshape(count, -1)], [channels], None, patches.times, **options)[0])
+    y = patches.restore(
+        tracer.emit("reduce", [patches.rows.reshape(count, -1)], [channels], None, patches.times, **options)[0]
+    )
     if counted is None:
         return y
     counts = np.ones(())

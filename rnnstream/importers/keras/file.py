@@ -45,10 +45,17 @@ def read_keras(path: Path) -> KerasFile:
                 return _contents(file.attrs.get("keras_version"), config, _Reader(file["model_weights"], True))
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                check_limit(f"The size of {member.filename}", member.file_size, LARGEST_TEXT if member.filename.endswith("json") else LARGEST_FILE)
+                check_limit(
+                    f"The size of {member.filename}",
+                    member.file_size,
+                    LARGEST_TEXT if member.filename.endswith("json") else LARGEST_FILE,
+                )
             if "model.weights.h5" not in archive.namelist():
                 raise ValueError("It has no model.weights.h5. Sharded weights are not supported.")
-            version, config = json.loads(archive.read("metadata.json")).get("keras_version"), json.loads(archive.read("config.json"))
+            version, config = (
+                json.loads(archive.read("metadata.json")).get("keras_version"),
+                json.loads(archive.read("config.json")),
+            )
             with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
                 return _contents(version, config, _Reader(file, False))
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
@@ -57,10 +64,14 @@ def read_keras(path: Path) -> KerasFile:
 
 def _contents(version: Any, model: dict[str, Any], reader: "_Reader") -> KerasFile:
     if model["class_name"] not in MODELS:
-        raise ValueError(f"{model['class_name']} is a custom model, whose code the file does not hold. Export it to ONNX.")
+        raise ValueError(
+            f"{model['class_name']} is a custom model, whose code the file does not hold. Export it to ONNX."
+        )
     entries = list(reader.entries(model, reader.root, 0))
     configs = [entry.config for entry in entries[:1]] + [model["config"] if isinstance(model["config"], dict) else {}]
-    shapes = [c[key] for c in configs for key in ("batch_shape", "batch_input_shape", "build_input_shape") if c.get(key)]
+    shapes = [
+        c[key] for c in configs for key in ("batch_shape", "batch_input_shape", "build_input_shape") if c.get(key)
+    ]
     version = version.decode() if isinstance(version, bytes) else str(version or "")
     return KerasFile(version, list(shapes[0][1:]) if shapes else [], [e for e in entries if e.kind != "InputLayer"])
 
@@ -88,7 +99,9 @@ def _chain(model: dict[str, Any]) -> list[dict[str, Any]]:
         outputs = np.array(config["output_layers"], object).reshape(-1, 3)[:, 0].tolist()
         links = [[json.dumps(n)[1:-1] if "\\" not in n else n for n in _sources(layer)] for layer in layers]
         if links != [[], *([name] for name in names[:-1])] or outputs != [layers[-1]["name"]]:
-            forks = [layer["name"] for layer, link, name in zip(layers[1:], links[1:], names, strict=False) if link != [name]]
+            forks = [
+                layer["name"] for layer, link, name in zip(layers[1:], links[1:], names, strict=False) if link != [name]
+            ]
             raise ValueError(f"Its layers are not one chain, at {forks or outputs}. Export it to ONNX.")
     return layers
 
@@ -130,17 +143,27 @@ class _Reader:
             kind, config = layer["class_name"], layer["config"]
             if self.legacy:
                 own = group if depth else self.child(group, config["name"])
-                names = [n.decode() if isinstance(n, bytes) else n for n in own.attrs.get("weight_names", ())] if own else []
+                names = (
+                    [n.decode() if isinstance(n, bytes) else n for n in own.attrs.get("weight_names", ())]
+                    if own
+                    else []
+                )
                 # A nested model's weights all lie in its one group, under their layers' names.
                 names = [name for name in names if not depth or config["name"] in name.split("/")[:-1]]
             else:
                 # Here a layer is filed under its class and a counter, not under its name.
                 key = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", kind)).lower()
-                own = self.child(group, f"layers/{key}_{counts[key]}" if counts[key] else f"layers/{key}") if group else None
+                own = (
+                    self.child(group, f"layers/{key}_{counts[key]}" if counts[key] else f"layers/{key}")
+                    if group
+                    else None
+                )
                 counts[key] += 1
             if kind in MODELS:
                 yield from self.entries(layer, own, depth + 1)
             else:
-                custom = layer.get("registered_name") not in (None, kind) or not layer.get("module", "keras").startswith(("keras", "tf_keras", "tensorflow"))
+                custom = layer.get("registered_name") not in (None, kind) or not layer.get(
+                    "module", "keras"
+                ).startswith(("keras", "tf_keras", "tensorflow"))
                 weights = [self.array(self.child(own, name)) for name in names] if self.legacy else self.variables(own)
                 yield Entry(f"the custom layer {kind}" if custom else kind, config, weights)

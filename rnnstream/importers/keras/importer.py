@@ -21,7 +21,15 @@ from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Sc
 from rnnstream.model import Model
 
 RECURRENT = ("LSTM", "GRU", "SimpleRNN")
-TRAINING_ONLY = ("Dropout", "SpatialDropout1D", "GaussianNoise", "GaussianDropout", "AlphaDropout", "ActivityRegularization", "Identity")
+TRAINING_ONLY = (
+    "Dropout",
+    "SpatialDropout1D",
+    "GaussianNoise",
+    "GaussianDropout",
+    "AlphaDropout",
+    "ActivityRegularization",
+    "Identity",
+)
 SAME_NAME = ("tanh", "relu", "sigmoid", "elu", "softsign", "softplus", "softmax", "log_softmax")
 MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
 
@@ -35,7 +43,11 @@ def load_keras(path: Path, precision: Any, hard_sigmoid_slope: float | None = No
         try:
             parts += converter.convert(entry)
             # This release alone drops the mask after these layers, so its models were trained that way.
-            if version == "3.16.0" and converter.masked and entry.kind in (*RECURRENT, "Bidirectional", "TimeDistributed"):
+            if (
+                version == "3.16.0"
+                and converter.masked
+                and entry.kind in (*RECURRENT, "Bidirectional", "TimeDistributed")
+            ):
                 parts.append(Masking(None))
         except NotImplementedError as error:
             unsupported.setdefault(str(error), entry.config.get("name", ""))
@@ -67,7 +79,9 @@ class Converter:
     def activation(self, name: Any) -> Activation:
         if name == "hard_sigmoid":
             if self.hard_sigmoid_slope is None:
-                raise ValueError("It does not state its Keras version. Pass hard_sigmoid_slope=0.2 for Keras 2, or 1/6 for Keras 3.")
+                raise ValueError(
+                    "It does not state its Keras version. Pass hard_sigmoid_slope=0.2 for Keras 2, or 1/6 for Keras 3."
+                )
             return Activation(name, self.hard_sigmoid_slope)
         if name == "leaky_relu":
             return Activation(name, 0.2)
@@ -94,7 +108,15 @@ class Converter:
             return [self.bidirectional(config, weights)]
         if kind == "TimeDistributed":
             inner = config["layer"]
-            if inner["class_name"] not in ("Dense", "Activation", "BatchNormalization", "LayerNormalization", "LeakyReLU", "ReLU", *TRAINING_ONLY):
+            if inner["class_name"] not in (
+                "Dense",
+                "Activation",
+                "BatchNormalization",
+                "LayerNormalization",
+                "LeakyReLU",
+                "ReLU",
+                *TRAINING_ONLY,
+            ):
                 raise NotImplementedError(f"TimeDistributed({inner['class_name']})")
             return self.convert(Entry(inner["class_name"], {**inner["config"], "axis": -1}, weights))
         if kind in windows.LAYERS or (kind == "Conv1D" and not _is_causal(config)):
@@ -103,7 +125,10 @@ class Converter:
             if kind == "Flatten" and not self.has_time:
                 return []
             self.has_time = kind == "RepeatVector" or (self.has_time and not kind.startswith(("Flatten", "Global")))
-            part = Reshaping(f"{config['name']} mixes or resamples its steps", partial(windows.LAYERS.get(kind, windows.conv), config, weights))
+            part = Reshaping(
+                f"{config['name']} mixes or resamples its steps",
+                partial(windows.LAYERS.get(kind, windows.conv), config, weights),
+            )
             return [part, self.activation(config.get("activation"))]
         return [self.frame_wise(entry)]
 
@@ -125,12 +150,22 @@ class Converter:
         if kind == "Activation":
             return self.activation(config["activation"])
         if kind in ("LeakyReLU", "ELU"):
-            return Activation("elu" if kind == "ELU" else "leaky_relu", config.get("negative_slope", config.get("alpha")))
+            return Activation(
+                "elu" if kind == "ELU" else "leaky_relu", config.get("negative_slope", config.get("alpha"))
+            )
         if kind == "ReLU" and config.get("max_value") is None and not config.get("threshold"):
-            return Activation("leaky_relu", config["negative_slope"]) if config.get("negative_slope") else Activation("relu")
+            return (
+                Activation("leaky_relu", config["negative_slope"])
+                if config.get("negative_slope")
+                else Activation("relu")
+            )
         if kind not in ("Softmax", "BatchNormalization", "LayerNormalization", "Normalization"):
             raise NotImplementedError(kind)
-        if np.ravel(config.get("axis", -1)).tolist() not in ([-1], [1 + self.has_time]) or config.get("rms_scaling") or config.get("invert"):
+        if (
+            np.ravel(config.get("axis", -1)).tolist() not in ([-1], [1 + self.has_time])
+            or config.get("rms_scaling")
+            or config.get("invert")
+        ):
             raise NotImplementedError(f"{kind} with this axis, rms_scaling or invert")
         return Activation("softmax") if kind == "Softmax" else _normalisation(entry)
 
@@ -158,13 +193,18 @@ class Converter:
 
 
 def _is_causal(config: dict[str, Any]) -> bool:
-    plain = windows.first(config["strides"]) == config.get("groups", 1) == 1 and config.get("data_format") != "channels_first"
+    plain = (
+        windows.first(config["strides"]) == config.get("groups", 1) == 1
+        and config.get("data_format") != "channels_first"
+    )
     return plain and (config["padding"] == "causal" or windows.first(config["kernel_size"]) == 1)
 
 
 def _check_weights(entry: Entry, count: int, columns: int) -> None:
     if len(entry.weights) != count or entry.weights[0].shape[-1:] != (columns,):
-        raise ValueError(f"The config of {entry.config['name']!r} does not fit weights of shapes {[w.shape for w in entry.weights]}.")
+        raise ValueError(
+            f"The config of {entry.config['name']!r} does not fit weights of shapes {[w.shape for w in entry.weights]}."
+        )
 
 
 def _normalisation(entry: Entry) -> Layer:
@@ -176,7 +216,9 @@ def _normalisation(entry: Entry) -> Layer:
     weights = list(weights)
     gain, bias = (weights.pop(0) if config.get(key, True) else None for key in ("scale", "center"))
     if kind == "BatchNormalization":
-        return batch_norm(1 if gain is None else gain, 0 if bias is None else bias, weights[0], weights[1], config["epsilon"])
+        return batch_norm(
+            1 if gain is None else gain, 0 if bias is None else bias, weights[0], weights[1], config["epsilon"]
+        )
     if gain is None and bias is None:
         raise NotImplementedError("LayerNormalization with neither scale nor center")
     return LayerNorm(np.ones_like(bias) if gain is None else gain, bias, eps=config["epsilon"], dtype="float64")

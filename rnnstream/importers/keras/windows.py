@@ -47,7 +47,11 @@ def _window(size: int, taps: int, config: dict[str, Any]) -> windows.Window:
     stride, dilation = first(config["strides"] or taps), first(config.get("dilation_rate", 1))
     if min(taps, stride, dilation) < 1:
         raise ValueError(f"{config['name']} has an impossible window.")
-    padding = {"valid": (0, 0), "causal": ((taps - 1) * dilation, 0), "same": windows.same_padding(size, taps, stride, dilation)}
+    padding = {
+        "valid": (0, 0),
+        "causal": ((taps - 1) * dilation, 0),
+        "same": windows.same_padding(size, taps, stride, dilation),
+    }
     return windows.sliding(size, taps, stride, dilation, *padding[config["padding"]])
 
 

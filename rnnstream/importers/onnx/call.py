@@ -49,7 +49,9 @@ class Call:
 
     def axes(self, axes: Any) -> list[int]:
         """Axes of the first argument, counted from the front."""
-        return list(np.lib.array_utils.normalize_axis_tuple(np.ravel(axes).astype(int).tolist(), len(self.arguments[0].shape)))
+        return list(
+            np.lib.array_utils.normalize_axis_tuple(np.ravel(axes).astype(int).tolist(), len(self.arguments[0].shape))
+        )
 
     def one_output(self, why: str) -> None:
         if any(self.outputs[1:]):

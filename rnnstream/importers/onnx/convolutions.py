@@ -50,5 +50,9 @@ def pool(average: bool, call: Call) -> Tensor:
     call.one_output("its Indices output")
     axes = _padded_axes(call, call.get("kernel_shape"))
     ceil = bool(call.get("ceil_mode")) and call.get("auto_pad", "NOTSET") == "NOTSET"
-    counted = [(-before, size + after) if call.get("count_include_pad") else (0, size) for size, *_, before, after in axes]
-    return windows.pool(call.tracer, call.tensor(), [windows.sliding(*axis, ceil) for axis in axes], counted if average else None)
+    counted = [
+        (-before, size + after) if call.get("count_include_pad") else (0, size) for size, *_, before, after in axes
+    ]
+    return windows.pool(
+        call.tracer, call.tensor(), [windows.sliding(*axis, ceil) for axis in axes], counted if average else None
+    )

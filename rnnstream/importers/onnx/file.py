@@ -32,7 +32,9 @@ def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[GraphProto]:
 
 def reads(node: NodeProto) -> list[str]:
     """The names that a node reads, itself or in its subgraphs."""
-    inner = [name for g in subgraphs(node) for name in (*(r for n in g.node for r in reads(n)), *(o.name for o in g.output))]
+    inner = [
+        name for g in subgraphs(node) for name in (*(r for n in g.node for r in reads(n)), *(o.name for o in g.output))
+    ]
     return [name for name in (*node.input, *inner) if name]
 
 
@@ -51,7 +53,13 @@ def label(node: NodeProto) -> str:
 
 def attributes(node: NodeProto) -> dict[str, Any]:
     def plain(value: Any) -> Any:
-        return value.decode() if isinstance(value, bytes) else list(map(plain, value)) if isinstance(value, list) else value
+        return (
+            value.decode()
+            if isinstance(value, bytes)
+            else list(map(plain, value))
+            if isinstance(value, list)
+            else value
+        )
 
     return {attribute.name: plain(helper.get_attribute_value(attribute)) for attribute in node.attribute}
 

@@ -73,7 +73,9 @@ class Source:
         for name, time in self.signature.time_axes.items():
             shape, batch = self.signature.shapes[name], int(time == 0)
             is_free = isinstance([*(declared_shape(self.signature.inputs[name]) or ()), 0, 0][batch], str)
-            has_batch = shape[batch : batch + 1] == (1,) and (time or len(shape) > 2 or is_free or self.signature.is_integer(name))
+            has_batch = shape[batch : batch + 1] == (1,) and (
+                time or len(shape) > 2 or is_free or self.signature.is_integer(name)
+            )
             ports.append(Port(name, 0, shape[:time] + shape[time + 1 :], time, batch if has_batch else None))
         if not ports:
             raise ValueError("No input is left to carry the time axis.")
@@ -88,14 +90,20 @@ class Source:
             frames[name] = tracer.new_value(math.prod(shape)).reshape(shape)
             if tracer.steps and time is None:
                 tracer.once.add(len(tracer.sizes) - 1)
-            tensors[name] = Tensor(frames[name] if time is None else tracer.over_time(frames[name], time), signature.is_integer(name))
+            tensors[name] = Tensor(
+                frames[name] if time is None else tracer.over_time(frames[name], time), signature.is_integer(name)
+            )
         try:
-            results = Interpreter(tracer, opset_of(self.model)).run(self.model.graph, {**tensors, **signature.constants})
+            results = Interpreter(tracer, opset_of(self.model)).run(
+                self.model.graph, {**tensors, **signature.constants}
+            )
         except MissingConstantError as error:
             if any(frames[name].size > 8 for name in error.inputs):
                 raise UnsupportedError(f"{error}: shapes and branches must not depend on the data.") from None
             signature.request.refuse(f"{error}.", {"constants": signature.with_constants(sorted(error.inputs))})
-        return Trace(tracer, frames, {o.name: r.addresses for o, r in zip(self.model.graph.output, results, strict=True)})
+        return Trace(
+            tracer, frames, {o.name: r.addresses for o, r in zip(self.model.graph.output, results, strict=True)}
+        )
 
     def state_pairs(self, trace: Trace) -> Mapping[str, str]:
         request = self.signature.request
@@ -103,22 +111,36 @@ class Source:
         if request.state is not None:
             for source, target in request.state.items():
                 if source not in candidates or target not in trace.outputs:
-                    raise ValueError(f"state pairs {source!r} with {target!r}, but the variable inputs are {list(candidates)} and the outputs {list(trace.outputs)}.")
+                    raise ValueError(
+                        f"state pairs {source!r} with {target!r}, but the variable inputs are {list(candidates)} and the outputs {list(trace.outputs)}."
+                    )
                 if candidates[source].size != trace.outputs[target].size:
-                    raise ValueError(f"state pairs {source!r} of shape {candidates[source].shape} with {target!r} of shape {trace.outputs[target].shape}.")
+                    raise ValueError(
+                        f"state pairs {source!r} of shape {candidates[source].shape} with {target!r} of shape {trace.outputs[target].shape}."
+                    )
             return request.state
         if len(trace.inputs) == 1:
             return {}
         pairs = evident_pairs(trace.tracer, candidates, trace.outputs)
         likely, rest = dict(pairs), [name for name in trace.inputs if name not in pairs]
         # Exporters put the frame before the state, and keep the order of both.
-        for source in reversed(rest[1:] if rest[0] in candidates else [name for name in rest if name in candidates]) if rest else ():
-            fitting = [o for o, a in trace.outputs.items() if o not in likely.values() and a.shape == trace.inputs[source].shape]
+        for source in (
+            reversed(rest[1:] if rest[0] in candidates else [name for name in rest if name in candidates])
+            if rest
+            else ()
+        ):
+            fitting = [
+                o
+                for o, a in trace.outputs.items()
+                if o not in likely.values() and a.shape == trace.inputs[source].shape
+            ]
             if fitting:
                 likely[source] = fitting[-1]
         if likely != pairs:
             ordered = {name: likely[name] for name in trace.inputs if name in likely}
-            request.refuse("The graph does not show for certain which inputs are state.", {"state": ordered}, {"state": {}})
+            request.refuse(
+                "The graph does not show for certain which inputs are state.", {"state": ordered}, {"state": {}}
+            )
         return pairs
 
     def lowered(self, trace: Trace, ports: list[Port] | None = None) -> Graph:
@@ -153,13 +175,18 @@ class Source:
         for axis in axes:
             try:
                 signature = Signature(self.model.graph, replace(self.signature.request, time_axis=axis))
-                if any(op.options.get("along_time") for op in Source(self.model, signature).trace(SHORTEST_PROBE).tracer.ops):
+                if any(
+                    op.options.get("along_time")
+                    for op in Source(self.model, signature).trace(SHORTEST_PROBE).tracer.ops
+                ):
                     return axis
             except (ValueError, NotFrameWiseError):
                 continue
         # The length 1 is written into the graph. Follow the first recurrent node's time axis back to the input.
         axis = 0
-        for node in reversed(list(takewhile(lambda node: node.op_type not in ("LSTM", "GRU", "RNN"), self.model.graph.node))):
+        for node in reversed(
+            list(takewhile(lambda node: node.op_type not in ("LSTM", "GRU", "RNN"), self.model.graph.node))
+        ):
             order = attributes(node).get("perm", []) if node.op_type == "Transpose" else []
             axis = order[axis] if len(order) == len(shape) else axis
         return axis if axis in axes else axes[-1]
@@ -204,7 +231,10 @@ class Source:
         shapes = {port.name: trace.outputs[port.name].shape for port in outputs}
         axes = {p.name: [a for a, n in enumerate(shapes[p.name]) if n == 1 and a != p.time_axis] for p in outputs}
         if any(len(found) > 1 for found in axes.values()):
-            doubled = {p.name: tuple(2 if a == p.batch_axis else n for a, n in enumerate(self.signature.shapes[p.name])) for p in inputs}
+            doubled = {
+                p.name: tuple(2 if a == p.batch_axis else n for a, n in enumerate(self.signature.shapes[p.name]))
+                for p in inputs
+            }
             try:
                 wider = self.trace(steps, True, {**self.signature.shapes, **doubled}).outputs
                 axes = {name: [a for a in found if wider[name].shape[a] == 2] for name, found in axes.items()}

@@ -11,8 +11,8 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from rnnstream.arrays import Array
-from rnnstream.importers.onnx.file import STANDARD, attributes, label, live_nodes, reads, subgraphs, to_array
 from rnnstream.importers.onnx.call import Call, NotConstantError, UnsupportedError
+from rnnstream.importers.onnx.file import STANDARD, attributes, label, live_nodes, reads, subgraphs, to_array
 from rnnstream.importers.onnx.operators import OPERATORS
 from rnnstream.limits import LARGEST_TENSOR, LARGEST_WEIGHT
 from rnnstream.tracing.tracer import Operand, Tensor, TooShortError, Tracer, time_axis_of
@@ -102,7 +102,9 @@ class Interpreter:
             origins = self.origins[node.input[error.index]]
             if op in ("Reshape", "Slice", "Expand", "Tile", "Pad", "Split", "Squeeze", "Unsqueeze"):
                 raise MissingConstantError(label(node), origins) from None
-            return self.refuse(node, f"{op} whose input {error.index} depends on {sorted(origins)}, and is not constant")
+            return self.refuse(
+                node, f"{op} whose input {error.index} depends on {sorted(origins)}, and is not constant"
+            )
         except (ValueError, TypeError, IndexError, KeyError, RuntimeError, ArithmeticError, AssertionError) as error:
             raise ValueError(f"{label(node)} is inconsistent: {error}") from error
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -154,7 +156,9 @@ class Interpreter:
                 kind = next((TYPES[allowed] for allowed in TYPES if allowed in slot.types), TensorProto.FLOAT)
             if argument is not None:
                 types[name] = helper.make_tensor_type_proto(kind, argument.shape)
-        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, data, [helper.make_opsetid("", self.opset)])
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema, node, types, data, [helper.make_opsetid("", self.opset)]
+        )
         shapes: list[tuple[int, ...] | None] = []
         for name in filter(None, node.output):
             tensor = inferred[name].tensor_type if name in inferred else None

@@ -19,7 +19,10 @@ from rnnstream.tracing.tracer import Operand, Tensor
 
 # Our function for each operator of one operand, with the defaults of its alpha and beta.
 UNARY = {
-    **{op: Formula(op.lower()) for op in ("Sqrt", "Abs", "Exp", "Log", "Sigmoid", "Tanh", "Relu", "Softplus", "Softsign")},
+    **{
+        op: Formula(op.lower())
+        for op in ("Sqrt", "Abs", "Exp", "Log", "Sigmoid", "Tanh", "Relu", "Softplus", "Softsign")
+    },
     "Neg": Formula("affine", -1),
     "HardSigmoid": Formula("hard_sigmoid", 0.2, 0.5),
     "LeakyRelu": Formula("leaky_relu", 0.01),
@@ -89,14 +92,20 @@ def scatter(call: Call) -> Tensor:
         operands = Tensor(data.flat[distinct]), Tensor(updates[first])
         data.flat[distinct] = apply(call.tracer, reduction.replace("mean", "add"), *operands).addresses
         places, updates = np.delete(places, first), np.delete(updates, first)
-    return apply(call.tracer, "div", Tensor(data), counts) if reduction == "mean" else Tensor(data, call.tensor().integer)
+    return (
+        apply(call.tracer, "div", Tensor(data), counts) if reduction == "mean" else Tensor(data, call.tensor().integer)
+    )
 
 
 def pad(call: Call) -> Tensor:
     x, mode = call.tensor().addresses, call.get("mode", "constant")
     axes, amounts = call.axes(call.constant(3, range(x.ndim))), np.zeros((x.ndim, 2), int)
     amounts[axes] = np.reshape(call.get("pads", call.constant(1)), (2, -1)).T
-    x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, amounts, strict=True))]
+    x = x[
+        tuple(
+            slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, amounts, strict=True)
+        )
+    ]
     if mode not in ("constant", "reflect", "edge", "wrap"):
         raise UnsupportedError(f"mode {mode!r}")
     fill = call.optional(2)
@@ -117,10 +126,19 @@ def gemm(call: Call) -> Tensor:
     k, n, *rows = range(len(call.arguments[0].shape) + 1)
     left = [*rows[:-1], k, *rows[-1:]] if call.get("transA") else [*rows, k]
     y = arithmetic.einsum(call.tracer, call.arguments[:2], [left, [n, k] if call.get("transB") else [k, n]], [*rows, n])
-    y, c, beta = apply(call.tracer, Formula("affine", call.get("alpha", 1.0)), y), call.optional(2), call.get("beta", 1.0)
+    y, c, beta = (
+        apply(call.tracer, Formula("affine", call.get("alpha", 1.0)), y),
+        call.optional(2),
+        call.get("beta", 1.0),
+    )
     if c is None or not beta:
         return y
-    return apply(call.tracer, "add", y, apply(call.tracer, Formula("affine", beta), c) if isinstance(c, Tensor) else np.asarray(beta * c))
+    return apply(
+        call.tracer,
+        "add",
+        y,
+        apply(call.tracer, Formula("affine", beta), c) if isinstance(c, Tensor) else np.asarray(beta * c),
+    )
 
 
 def einsum(call: Call) -> Tensor:
@@ -148,7 +166,9 @@ def reduce(op: str, call: Call) -> Tensor:
         axes = list(range(len(x.shape)))
     if op == "ReduceMin":
         x = apply(call.tracer, UNARY["Neg"], x)
-    reduction = "largest" if "Max" in op or "Min" in op else "sum_squares" if op in ("ReduceL2", "ReduceSumSquare") else "sum"
+    reduction = (
+        "largest" if "Max" in op or "Min" in op else "sum_squares" if op in ("ReduceL2", "ReduceSumSquare") else "sum"
+    )
     scale = 1 / max(math.prod(x.shape[axis] for axis in axes), 1) if "Mean" in op or "Average" in op else 1.0
     if call.tensor().integer and (scale != 1 or op == "ReduceL2"):
         raise UnsupportedError("integers")
@@ -197,7 +217,9 @@ def layer_normalization(call: Call) -> list[Tensor]:
             return Tensor(np.expand_dims(total.addresses, axes))
 
         results.append(mean("sum", x))
-        variance = apply(tracer, Formula("affine", 1, epsilon), mean("sum_squares", apply(tracer, "sub", x, results[1])))
+        variance = apply(
+            tracer, Formula("affine", 1, epsilon), mean("sum_squares", apply(tracer, "sub", x, results[1]))
+        )
         results.append(apply(tracer, "div", np.ones(()), apply(tracer, "sqrt", variance)))
     return results
 

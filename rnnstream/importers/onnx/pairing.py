@@ -23,7 +23,10 @@ def evident_pairs(tracer: Tracer, inputs: Mapping[str, Array], outputs: Mapping[
             halves = (np.split(state, parts, axis=1) for state in (final_state(tracer, op), op.operands[1]))
             links += [(new.reshape(-1), old.reshape(-1), True) for new, old in zip(*halves, strict=True)]
         elif op.outputs[0] in results and (cell := matcher.cell_at(op)) and cell.options["cell"] != "rnn":
-            links += [(new, cell.sources if old is None else old, old is not None) for new, old in zip(cell.new, cell.old, strict=True)]
+            links += [
+                (new, cell.sources if old is None else old, old is not None)
+                for new, old in zip(cell.new, cell.old, strict=True)
+            ]
     pairs = [
         (source, target)
         for source, old in inputs.items()

@@ -48,7 +48,9 @@ def _arrays(kind: str, call: Call, direction: int) -> dict[str, Array]:
     blocks = GATE_BLOCKS[kind]
     arrays = {name: reordered(call.weights(index)[direction], blocks) for name, index in (("w_x", 1), ("w_h", 2))}
     if call.optional(3) is not None:
-        bias, recurrent_bias = (reordered(half, blocks).astype(float) for half in np.split(call.weights(3)[direction], 2))
+        bias, recurrent_bias = (
+            reordered(half, blocks).astype(float) for half in np.split(call.weights(3)[direction], 2)
+        )
         if kind == "gru" and call.get("linear_before_reset"):
             candidate = recurrent_bias[2 * len(arrays["w_h"]) :]
             arrays["candidate_bias"], candidate[:] = candidate.copy(), 0
@@ -78,28 +80,49 @@ def recurrent(kind: str, call: Call) -> list[Tensor]:
     def time_major(addresses: Array) -> Array:
         return addresses.swapaxes(0, 1) if call.get("layout") else addresses
 
-    tracer, x, directions = call.tracer, time_major(call.tensor().addresses), DIRECTIONS[call.get("direction", "forward")]
+    tracer, x, directions = (
+        call.tracer,
+        time_major(call.tensor().addresses),
+        DIRECTIONS[call.get("direction", "forward")],
+    )
     (_, rows, inputs), units, count = x.shape, call.weights(2).shape[-1], len(directions)
     gates = len(GATE_BLOCKS[kind]) * units
     state_shape = (rows, count, units) if call.get("layout") else (count, rows, units)
-    shapes = [(count, gates, inputs), (count, gates, units), (count, 2 * gates), (rows,), state_shape, state_shape, (count, 3 * units)]
+    shapes = [
+        (count, gates, inputs),
+        (count, gates, units),
+        (count, 2 * gates),
+        (rows,),
+        state_shape,
+        state_shape,
+        (count, 3 * units),
+    ]
     for index, shape in enumerate(shapes, 1):
         if call.optional(index) is not None and call.arguments[index].shape != shape:
             raise ValueError(f"its input {index} has shape {call.arguments[index].shape}, where {shape} belongs")
     if call.get("hidden_size", units) != units or not call.get("clip", 1) > 0 or not x.size:
         raise ValueError("its hidden_size, clip or input is impossible")
     initial = [
-        np.full((count, rows, units), ZERO, np.int64) if call.optional(index) is None else time_major(call.tensor(index).addresses)
+        np.full((count, rows, units), ZERO, np.int64)
+        if call.optional(index) is None
+        else time_major(call.tensor(index).addresses)
         for index in ((6, 5) if kind == "lstm" else (5,))
     ]
     options: dict[str, Any] = {"cell": kind, "gate_clip": call.get("clip", 0.0)}
-    options |= {"lstm": {"coupled": bool(call.get("input_forget"))}, "gru": {"reset_after": bool(call.get("linear_before_reset"))}}.get(kind, {})
+    options |= {
+        "lstm": {"coupled": bool(call.get("input_forget"))},
+        "gru": {"reset_after": bool(call.get("linear_before_reset"))},
+    }.get(kind, {})
     live, ys, finals = _live(call, x), [], []
     for k, (backwards, activations) in enumerate(zip(directions, _activations(kind, call, count), strict=True)):
         state = np.concatenate([part[k] for part in initial], axis=1)
-        y, final = recur(tracer, x, state, live, _arrays(kind, call, k), {**options, "activations": activations}, backwards)
+        y, final = recur(
+            tracer, x, state, live, _arrays(kind, call, k), {**options, "activations": activations}, backwards
+        )
         ys.append(y)
         # As in ONNX Runtime, a row of length 0 ends with a state of zeros.
-        finals.append(final if live is None else apply(tracer, "mul", Tensor(final), Tensor(live[0][:, None])).addresses)
+        finals.append(
+            final if live is None else apply(tracer, "mul", Tensor(final), Tensor(live[0][:, None])).addresses
+        )
     y, parts = np.stack(ys, axis=1), np.split(np.stack(finals), len(initial), axis=2)[::-1]
     return [Tensor(y.transpose(2, 0, 1, 3) if call.get("layout") else y), *(Tensor(time_major(part)) for part in parts)]

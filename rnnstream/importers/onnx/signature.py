@@ -35,7 +35,11 @@ class Request:
 
     def refuse(self, problem: str, *suggestions: dict[str, Any]) -> NoReturn:
         calls = [
-            {k: v for k, v in (vars(self) | changes).items() if k != "path" and v is not None and (v != {} or k == "state")}
+            {
+                k: v
+                for k, v in (vars(self) | changes).items()
+                if k != "path" and v is not None and (v != {} or k == "state")
+            }
             for changes in suggestions
         ]
         raise MissingArgumentsError(self.path, problem, calls)
@@ -66,15 +70,26 @@ class Signature:
         self.graph, self.request = graph, request
         declared, defaults = {value.name: value for value in graph.input}, {tensor.name for tensor in graph.initializer}
         timed = request.time_axis if isinstance(request.time_axis, Mapping) else {}
-        for argument, names in (("state", request.state), ("constants", request.constants), ("shapes", request.shapes), ("time_axis", timed)):
+        for argument, names in (
+            ("state", request.state),
+            ("constants", request.constants),
+            ("shapes", request.shapes),
+            ("time_axis", timed),
+        ):
             if not isinstance(names or {}, Mapping):
                 raise TypeError(f"{argument} must be a dict by input name, got {names!r}.")
             if unknown := set(names or ()) - declared.keys():
-                raise ValueError(f"{argument} names {sorted(unknown)}, but the inputs are {[n for n in declared if n not in defaults]}.")
+                raise ValueError(
+                    f"{argument} names {sorted(unknown)}, but the inputs are {[n for n in declared if n not in defaults]}."
+                )
         self.constants = {name: self._constant(declared[name], value) for name, value in request.constants.items()}
         used = {name for node in live_nodes(graph) for name in reads(node)} | {output.name for output in graph.output}
-        self.inputs = {name: value for name, value in declared.items() if name in used - defaults - self.constants.keys()}
-        self.state_inputs = set(initial_state_inputs(graph) & self.inputs.keys() if request.state is None else request.state)
+        self.inputs = {
+            name: value for name, value in declared.items() if name in used - defaults - self.constants.keys()
+        }
+        self.state_inputs = set(
+            initial_state_inputs(graph) & self.inputs.keys() if request.state is None else request.state
+        )
         self.time_axes = self._time_axes()
         self.declared_steps = 0
         self.shapes = self._shapes()
@@ -111,7 +126,9 @@ class Signature:
             given[name] = sizes = [as_count(f"A size in shapes[{name!r}]", size) for size in shape]
             declared = declared_shape(self.inputs[name]) if name in self.inputs else None
             if declared is not None:
-                if len(declared) != len(sizes) or any(d != n and isinstance(d, int) for d, n in zip(declared, sizes, strict=True)):
+                if len(declared) != len(sizes) or any(
+                    d != n and isinstance(d, int) for d, n in zip(declared, sizes, strict=True)
+                ):
                     raise ValueError(f"shapes[{name!r}] is {tuple(sizes)}, but the file declares {tuple(declared)}.")
                 named.update({d: n for d, n in zip(declared, sizes, strict=True) if d and isinstance(d, str)})
                 batch = sizes[0] if sizes and isinstance(declared[0], str) and self.time_axes.get(name) != 0 else batch
@@ -127,7 +144,9 @@ class Signature:
             sizes = [0 if axis == time else named.get(size, size) for axis, size in enumerate(sizes)]
             free = [axis for axis, size in enumerate(sizes) if isinstance(size, str)]
             for axis in free:
-                is_batch = "batch" in sizes[axis].lower() or (axis == (time == 0) and (time is not None or len(sizes) < 3))
+                is_batch = "batch" in sizes[axis].lower() or (
+                    axis == (time == 0) and (time is not None or len(sizes) < 3)
+                )
                 is_batch |= len(free) == 1 and (axis == 0 or position > 0 or name in self.state_inputs)
                 if is_batch and sizes[axis]:
                     named[sizes[axis]] = batch
@@ -137,8 +156,15 @@ class Signature:
         return shapes
 
     def _check_complete(self, shapes: dict[str, Any]) -> None:
-        tokens = {node.input[1] for graph in all_graphs(self.graph) for node in graph.node if node.op_type == "Gather" and node.input[1:]}
-        switches = [name for name, shape in shapes.items() if shape == () and self.is_integer(name) and name not in tokens]
+        tokens = {
+            node.input[1]
+            for graph in all_graphs(self.graph)
+            for node in graph.node
+            if node.op_type == "Gather" and node.input[1:]
+        }
+        switches = [
+            name for name, shape in shapes.items() if shape == () and self.is_integer(name) and name not in tokens
+        ]
         unsized = {name: shape for name, shape in shapes.items() if "<fill in>" in repr(shape)}
         if not (switches or unsized):
             return
@@ -146,19 +172,29 @@ class Signature:
         sized = {name: tuple(size or 1 for size in s) if isinstance(s, tuple) else s for name, s in unsized.items()}
         suggestions = [{**changes, "shapes": {**self.request.shapes, **sized}}]
         first = next(iter(unsized.values()), None)
-        if self.request.time_axis is None and isinstance(first, tuple) and (len(first) > 2 or self.is_integer(next(iter(unsized)))):
+        if (
+            self.request.time_axis is None
+            and isinstance(first, tuple)
+            and (len(first) > 2 or self.is_integer(next(iter(unsized))))
+        ):
             names = declared_shape(self.inputs[next(iter(unsized))]) or []
             free = [axis for axis, size in enumerate(first) if isinstance(size, Blank)]
-            timely = [axis for axis in free if str(names[axis]).lower().startswith(("t", "seq", "frame", "len", "step"))]
+            timely = [
+                axis for axis in free if str(names[axis]).lower().startswith(("t", "seq", "frame", "len", "step"))
+            ]
             suggestions.insert(0, {**changes, "time_axis": (timely or free)[-1]})
-        problems = [f"{name!r} must be constant" for name in switches] + [f"the shape of {name!r} is open" for name in unsized]
+        problems = [f"{name!r} must be constant" for name in switches] + [
+            f"the shape of {name!r} is open" for name in unsized
+        ]
         self.request.refuse(f"The file leaves too much unsaid: {' and '.join(problems)}.", *suggestions)
 
     def with_constants(self, names: Any) -> dict[str, Any]:
         """The caller's constants, and for each of `names` the value that the graph compares it with."""
         nodes = [node for graph in all_graphs(self.graph) for node in graph.node]
         tensors = {tensor.name: tensor for tensor in self.graph.initializer}
-        tensors |= {n.output[0]: attributes(n)["value"] for n in nodes if n.op_type == "Constant" and "value" in attributes(n)}
+        tensors |= {
+            n.output[0]: attributes(n)["value"] for n in nodes if n.op_type == "Constant" and "value" in attributes(n)
+        }
         constants = {**self.request.constants, **{name: Blank() for name in names}}
         for node in nodes:
             if node.op_type == "Equal" and len(node.input) == 2 and node.input[0] in names and node.input[1] in tensors:

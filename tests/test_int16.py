@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from zoo import EVERY, ON_BLAS, assert_same_bits, build, normal
+
+import rnnstream as rs
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_int16_is_close_to_float32(name):
+    model, x = build(name, 97, 101).model, normal(12, 7, 97)
+    assert_allclose(model.with_precision("int16").run(x).y, model.run(x).y, atol=2e-3)
+
+
+def test_only_large_products_are_rounded():
+    for size, rounded in ((16, False), (128, not ON_BLAS)):
+        model, x = rs.Dense.random(size, size), normal(3, size)
+        assert (model.with_precision("int16").run(x).y != model.run(x).y).any() == rounded
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru_before", "stack"])
+def test_the_same_bits_and_nan_promises_hold(name):
+    model, x = build(name, 97, 101).model.with_precision("int16"), normal(5, 15, 97)
+    x[:, 3] *= 1000
+    x[2, 4, 96] = np.nan
+    y, stream = model.run(x).y, model.stream()
+    assert np.isnan(y[2:, 4]).all()
+    for row in (0, 5, 14):
+        stream.reset()
+        assert_same_bits([stream.step(frame) for frame in x[:, row]], y[:, row])
+
+
+@pytest.mark.parametrize("depth", [33, 257, 5001])
+@pytest.mark.parametrize("scale", [0, 1e-38, 1e-20, 1e-9, 1, 1e18, 1e25, 3e38])
+def test_no_input_overflows(depth, scale):
+    """The worst cases: a row parallel to a column, and all of a row or a column in one element."""
+    rows = np.stack([np.ones(depth), -np.ones(depth), np.eye(depth)[-1], np.sign(normal(depth)), normal(depth) / 6])
+    w, x = np.tile(rows.T, 60) / depth / 2, (scale * rows).astype(np.float32)
+    y = rs.Dense(w, dtype="int16").run(x).y
+    bound = np.outer(np.linalg.norm(x.astype(float), axis=1), np.linalg.norm(w, axis=0))
+    assert (abs(y - x.astype(float) @ w) <= 2e-3 * bound + 1e-18).all()
+    if not scale:
+        assert_array_equal(y, 0)
+
+
+@pytest.mark.once
+def test_error_does_not_grow_over_a_million_steps():
+    model, x = rs.GRU.random(32, 64), normal(1000, 32)
+    exact, stream = model.with_precision("float64").run(x).y, model.with_precision("int16").stream()
+    first = stream.process(x)
+    for _ in range(999):
+        last = stream.process(x)
+    assert abs(last - exact)[500:].max() < 2 * abs(first - exact)[500:].max() < 1e-3
