@@ -15,11 +15,16 @@ SECTIONS = {
     "realtime": ("realtime", ()),
     "training": ("training", ()),
     "ops": ("ops", ()),
+    "overheads": ("overheads", ()),
+    "sweep": ("sweep", ()),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+parser.add_argument("--seed", type=int, default=0, help="of the sweep")
+parser.add_argument("--cases", type=int, default=200, help="in the sweep")
 arguments = parser.parse_args()
+SECTIONS["sweep"] = ("sweep", (arguments.seed, arguments.cases))
 if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no such section: {', '.join(unknown)}")
 rs.show_config()

@@ -156,7 +156,8 @@ def first_output_seconds() -> dict[str, float]:
         models.silero().save(saved := f"{folder}/vad.safetensors")
         scripts = {
             "ours": f"{frame}; import rnnstream as rs; rs.load({saved!r}).stream().step(x)",
-            "ORT": f"{frame}; import onnxruntime as ort; ort.InferenceSession({str(models.FOLDER / SILERO_FILE)!r}).run(None, {feeds})",
+            "ORT": f"{frame}; import onnxruntime as ort; "
+            f"ort.InferenceSession({str(models.FOLDER / SILERO_FILE)!r}).run(None, {feeds})",
         }
         calls = {
             name: partial(subprocess.run, [sys.executable, "-c", script], check=True)

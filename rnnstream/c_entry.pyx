@@ -137,10 +137,10 @@ cdef class CEntry:
         return call.failed
 
     cdef int restart(self) noexcept nogil:
-        cdef Py_ssize_t row
+        cdef Py_ssize_t row, size = self.plan.state_size * sizeof(float)
         if not try_claim(&self.stream.busy):
             return RNNSTREAM_BUSY
         for row in range(self.rows):
-            memcpy(from_row(self.stream.state_rows, row).data, &self.initial[0, 0], self.plan.state_size * sizeof(float))
+            memcpy(from_row(self.stream.state_rows, row).data, &self.initial[0, 0], size)
         release(&self.stream.busy)
         return RNNSTREAM_OK

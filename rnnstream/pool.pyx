@@ -98,7 +98,7 @@ cdef class Pool:
         return self.advance(handles, frames, out, ONE_FRAME, None, None)
 
     def process(self, handles, xs, max_ts_length=None, mask=None, out=None):
-        """Advance these streams by the frames of `xs`, which is (steps, len(handles), ...), as `Stream.process` does."""
+        """Advance these streams by `xs`, which is (steps, len(handles), ...), as `Stream.process` does."""
         return self.advance(handles, xs, out, ANY_STEPS, max_ts_length, mask)
 
     def process_chunks(self, handles, chunks):
@@ -106,7 +106,7 @@ cdef class Pool:
         chunks = [as_numbers("chunks", chunk) for chunk in chunks]
         lengths, shapes = [len(chunk) for chunk in chunks], {chunk.shape[1:] for chunk in chunks if len(chunk)}
         if len(shapes) > 1 or len(chunks) != np.size(handles):
-            raise ValueError(f"chunks must be one for each handle, with frames of one shape; got {len(chunks)} of {shapes}.")
+            raise ValueError(f"Need chunks of like frames, one for each handle; got {len(chunks)} of {shapes}.")
         shape = shapes.pop() if shapes else self.runner.input_ports[0].shape
         xs = np.empty((max(lengths, default=0), len(chunks), *shape), self.runner.dtype)
         for row, chunk in enumerate(chunks):
@@ -151,7 +151,7 @@ cdef class Pool:
 
     cdef int claim(self) except -1:
         if not try_claim(&self.busy):
-            raise RuntimeError("This pool is in use by another thread. Guard it with a lock, or give each thread a pool.")
+            raise RuntimeError("This pool is in use by another thread. Lock it, or give each thread a pool.")
         return 0
 
     cdef inline Slot* slot_of(self, int64_t handle) noexcept:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ def fits(given: Shape, frame: Shape) -> bool:
     return given == frame or (len(given) < len(frame) and [n for n in given if n != 1] == [n for n in frame if n != 1])
 
 
+@lru_cache(1024)
 def features(port: Port) -> Shape:
     """A frame's shape in a batch, where the batch takes the place of the file's own batch axis."""
     if port.batch_axis is None:
@@ -111,6 +113,12 @@ class Sequences:
 
     def frames(self, name: str, array: Array, port: Port) -> Array:
         time, batch = self._axes_of(port)
+        if (
+            (time, batch) == (0, 1)
+            and array.shape == (self.steps, self.rows, math.prod(port.shape))
+            and len(features(port)) == 1
+        ):
+            return array
         if array.ndim > max(time, batch or 0):
             ordered = time_first(array, time, batch)
             if ordered.shape[:2] == (self.steps, self.rows) and fits(ordered.shape[2:], port.shape):
@@ -129,10 +137,10 @@ class Sequences:
     def shape_of(self, port: Port, collapsed: bool = False) -> Shape:
         """The shape in which the caller sees a port's frames."""
         if collapsed:
-            axis, shape = (port.batch_axis or 0) * self.as_in_file, features(port)
+            axis, frame = (port.batch_axis or 0) * self.as_in_file, features(port)
             if self.batch is None or (self.as_in_file and port.batch_axis is None and self.rows == 1):
                 return port.shape
-            return (*shape[:axis], self.rows, *shape[axis:])
+            return (*frame[:axis], self.rows, *frame[axis:])
         time, batch = self._axes_of(port)
         if batch is None:
             return (*port.shape[:time], self.steps, *port.shape[time:])
@@ -144,6 +152,9 @@ class Sequences:
     def new_output(self, port: Port, collapsed: bool, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         """Return an array for the caller, and the same memory as (time, row, feature)."""
         size = math.prod(port.shape)
+        if not collapsed and self._axes_of(port) == (0, 1):
+            frames = np.empty((self.steps, self.rows, size), dtype)
+            return frames.reshape(self.steps, self.rows, *features(port)), frames
         if collapsed or len(features(port)) > 1:
             frames = (
                 np.zeros((1, self.rows, size), dtype) if collapsed else np.empty((self.steps, self.rows, size), dtype)

@@ -106,10 +106,9 @@ class StateLayout:
 
     def pack(self, state: Mapping[str, Any] | None, rows: int | None, argument: str = "state") -> Array:
         """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row."""
-        lines = np.empty((1 if rows is None else rows, self.size), self.dtype)
         if state is None:
-            lines[...] = self.initial
-            return lines
+            return self.initial.repeat(1 if rows is None else rows, 0)
+        lines = np.empty((1 if rows is None else rows, self.size), self.dtype)
         if not isinstance(state, Mapping):
             wanted = f"a State or a dict with the keys {list(self._parts)}"
             raise TypeError(f"{argument} must be {wanted}, got {type(state).__name__}.")

@@ -43,7 +43,8 @@ def test_files_of_format_version_1_still_open(name):
 
 
 def test_a_saved_graph_loads_with_the_core_alone():
-    script = f"import sys, rnnstream as rs; rs.load({str(FIXTURES / 'v1-graph.safetensors')!r}).stream(); print(*sys.modules)"
+    path = str(FIXTURES / "v1-graph.safetensors")
+    script = f"import sys, rnnstream as rs; rs.load({path!r}).stream(); print(*sys.modules)"
     modules = set(run_script(script, RNNSTREAM_KERNELS="").stdout.split())
     assert "safetensors" in modules
     assert not {"scipy", "torch", "onnx", "h5py"} & modules

@@ -4,6 +4,7 @@ import argparse
 from collections import Counter
 from collections.abc import Mapping
 
+from rnnstream.graph.frame import Node
 from rnnstream.importers.load import load
 from rnnstream.layers.base import Layer
 from rnnstream.model import Model
@@ -14,16 +15,17 @@ def listing(items: Mapping[str, object]) -> str:
     return ", ".join(f"{repr(name)[1:-1]} {value!r}" for name, value in items.items()) or "none"
 
 
+def kind_of(node: Node) -> str:
+    if "cell" not in node.options:
+        return node.op
+    inputs, outputs = len(node.arrays["w_x"]), len(node.arrays.get("w_h", node.arrays["w_x"]))
+    return f"{node.options['cell'].upper()}({inputs} -> {outputs}){' within the frame' * (node.op == 'scan')}"
+
+
 def layers_of(model: Model) -> str:
     if isinstance(model, Layer):
         return repr(model)
-    kinds = Counter(
-        f"{node.options['cell'].upper()}({len(node.arrays['w_x'])} -> {len(node.arrays.get('w_h', node.arrays['w_x']))})"
-        + " within the frame" * (node.op == "scan")
-        if "cell" in node.options
-        else node.op
-        for node in model._graph.nodes
-    )
+    kinds = Counter(map(kind_of, model._graph.nodes))
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items() if kind not in ("recall", "remember"))
 
 

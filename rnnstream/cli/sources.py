@@ -87,11 +87,14 @@ class CsvReader:
             size, lines = self.path.stat().st_size, iter(lambda: file.readline(LONGEST_LINE), "")
             head = list(islice(lines, 2 * MOST_HEADER_LINES))
             reader = csv.reader(chain(head, lines), delimiter=self.separator(head), skipinitialspace=True)
+            share = 0.0
             for row in reader:
                 while row and not row[-1].strip():
                     row.pop()
+                if reader.line_num % 1024 == 0:
+                    share = os.lseek(file.fileno(), 0, os.SEEK_CUR) / size
                 if row:
-                    yield reader.line_num, row, file.buffer.tell() / size
+                    yield reader.line_num, row, share
 
     def choose(self, header: list[str], first: list[str]) -> list[int]:
         if self.wanted is None:

@@ -179,22 +179,28 @@ cdef class Pass:
         self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
     ) noexcept nogil:
         """Copy a value's frames from its sequence into `memory`, or back."""
-        cdef Py_ssize_t row, item = sequence.item_stride, itemsize = self.itemsize
+        cdef Py_ssize_t row, lines, count, their_step, our_step, size = self.itemsize
         cdef Rows theirs, ours
         for row in range(chunk.rows):
             theirs = rows_at(frame_at(sequence, span.time, span.rows[row]), sequence.time_stride * span.direction)
-            ours = rows_at(memory + row * value.size * itemsize, chunk.rows * value.size * itemsize)
-            if item == sequence.element == itemsize:
+            ours = rows_at(memory + row * value.size * size, chunk.rows * value.size * size)
+            lines, count, their_step, our_step = chunk.steps, value.size, sequence.item_stride, size
+            if their_step == sequence.element == size:
                 if value.role == READ:
-                    self.kernels.copy(theirs, ours, chunk.steps, value.size)
+                    self.kernels.copy(theirs, ours, lines, count)
                 else:
-                    self.kernels.copy(ours, theirs, chunk.steps, value.size)
+                    self.kernels.copy(ours, theirs, lines, count)
                 continue
-            for _ in range(chunk.steps):
+            if lines > 2 and abs(theirs.stride) < abs(their_step):
+                # Time is the caller's fastest axis, so go along it.
+                lines, count = count, lines
+                theirs.stride, their_step = their_step, theirs.stride
+                ours.stride, our_step = our_step, ours.stride
+            for _ in range(lines):
                 if value.role == READ:
-                    convert_frame(theirs.data, item, sequence.element, ours.data, itemsize, value.size, itemsize)
+                    convert_frame(theirs.data, their_step, sequence.element, ours.data, our_step, count, size)
                 else:
-                    convert_frame(ours.data, itemsize, <Element>itemsize, theirs.data, item, value.size, itemsize)
+                    convert_frame(ours.data, our_step, <Element>size, theirs.data, their_step, count, size)
                 theirs, ours = from_row(theirs, 1), from_row(ours, 1)
 
     cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil:

@@ -1,6 +1,4 @@
 """A whole model as one native call: its passes in order, split into tasks by direction and rows."""
-import numpy as np
-
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -94,14 +92,22 @@ cdef class Plan:
         cdef Sequence bound[MOST_SEQUENCES]
         cdef Call call = new_call(steps, state.shape[0], bound, rows_at(cnp.PyArray_BYTES(state), state.strides[0]))
         cdef Py_ssize_t index
-        if self.temporaries:
-            dtype = state.dtype
-            sequences = sequences + [
-                np.zeros((1, call.rows, size), dtype) if collapsed else np.empty((steps, call.rows, size), dtype)
-                for size, collapsed in self.temporaries
-            ]
+        cdef cnp.npy_intp[3] shape = [0, call.rows, 0]
+        cdef cnp.ndarray temporary
+        cdef list held = []
         for index in range(len(sequences)):
             bind(&bound[index], sequences[index])
+        for index, (size, collapsed) in enumerate(self.temporaries, len(sequences)):
+            shape[0], shape[2] = 1 if collapsed else steps, size
+            if collapsed:
+                temporary = cnp.PyArray_ZEROS(3, shape, cnp.PyArray_TYPE(state), False)
+            else:
+                temporary = cnp.PyArray_EMPTY(3, shape, cnp.PyArray_TYPE(state), False)
+            held.append(temporary)
+            bound[index] = Sequence(
+                temporary.data, 0 if collapsed else temporary.strides[0], temporary.strides[1], self.itemsize,
+                <Element>self.itemsize,
+            )
         if lengths is not None:
             call.lengths = &lengths[0]
         if mask is not None:
@@ -133,7 +139,7 @@ cdef class Plan:
 
     cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1:
         cdef Stage stage
-        cdef Py_ssize_t index, i, passes, capacity, cost, scratch_size, team
+        cdef Py_ssize_t index, i, passes, capacity, cost, scratch_size, team, room
         cdef double work
         cdef PyObject* one
         stage.call = call
@@ -153,10 +159,8 @@ cdef class Plan:
                     stage.blocks += 1
                 if stage.blocks == team > passes == 1:
                     # The caller works while its helpers wake. If it also finishes last, it need not be woken itself.
-                    stage.head_start = min(
-                        <Py_ssize_t>(WAKING * call.rows / work + 0.5), call.rows - team, capacity - call.rows // team - 1
-                    )
-                    stage.head_start = max(stage.head_start, 0)
+                    room = max(min(call.rows - team, capacity - call.rows // team - 1), 0)
+                    stage.head_start = min(<Py_ssize_t>(WAKING * call.rows / work + 0.5), room)
             run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size)
         return 0
 

@@ -76,7 +76,8 @@ def _check_cell(node: Node) -> tuple[int, int, int]:
     """Return the sizes of a cell's input, output and state."""
     kind, (inputs, columns) = node.options["cell"], node.arrays["w_x"].shape
     outputs = units = columns // GATE_COUNTS[kind]
-    required, optional = {"w_x": (inputs, GATE_COUNTS[kind] * units)}, {"bias": (columns,)}
+    required: dict[str, Shape] = {"w_x": (inputs, GATE_COUNTS[kind] * units)}
+    optional: dict[str, Shape] = {"bias": (columns,)}
     if kind == "sru":
         required, optional = {"w_x": (units, 3 * units)}, {"bias": (2 * units,)}
     else:

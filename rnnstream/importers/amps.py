@@ -42,7 +42,7 @@ def _with_skip(layers: list[Layer], skip: Any) -> list[Layer]:
 
 
 def _rtneural(content: Mapping[str, Any]) -> list[Layer]:
-    width, layers, unsupported = as_count("in_shape", content["in_shape"][-1]), [], []
+    width, layers, unsupported = as_count("in_shape", content["in_shape"][-1]), list[Layer](), []
     inputs = width
     for index, entry in enumerate(content["layers"]):
         try:
@@ -54,7 +54,8 @@ def _rtneural(content: Mapping[str, Any]) -> list[Layer]:
         sizes = (parts[0].input_size or width, parts[0].output_size or width)
         if sizes != (width, entry["shape"][-1]):
             raise ValueError(
-                f"Layer {index} says that it maps {width} to {entry['shape'][-1]}, but its weights map {sizes[0]} to {sizes[1]}."
+                f"Layer {index} says that it maps {width} to {entry['shape'][-1]}, "
+                f"but its weights map {sizes[0]} to {sizes[1]}."
             )
         width, layers = sizes[1], layers + parts
     if unsupported:

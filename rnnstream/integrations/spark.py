@@ -116,7 +116,7 @@ def stream_by_key(
     """Run one stream of the model for each key of a streaming DataFrame that has one frame in each row.
 
     Each micro-batch is fed in the order of `time_col`, and the state lives in Spark's state store. The result
-    has every row, with its output and a `status`:
+    has a row for each of them, with its key, its time, its output and a `status`:
 
     - "first": it began a stream, because its key is new or had been idle for `expiry` of processing time.
     - "next": it continued a stream.
@@ -125,13 +125,14 @@ def stream_by_key(
     """
     width, _ = _sizes(model)
     model.stream(carry=carry)
-    _check_columns(df, [key_col, time_col, input_col], [output_col, "status"])
+    _check_columns(df, [key_col, time_col, input_col], [])
+    _check_columns(df.select(key_col, time_col), [], [output_col, "status"])
     is_timestamp = isinstance(df.schema[time_col].dataType, types.TimestampType)
     if not (is_timestamp or isinstance(df.schema[time_col].dataType, types.IntegralType)):
         raise ValueError(f"{time_col!r} must be a timestamp or an integer.")
     if expiry is not None and expiry < timedelta(milliseconds=1):
         raise ValueError(f"expiry must be at least a millisecond, or None, got {expiry}.")
-    shared, columns = df.sparkSession.sparkContext.broadcast(model), df.columns
+    shared = df.sparkSession.sparkContext.broadcast(model)
     functions = require("pyspark.sql.functions", "spark")
     # As an integer, time is free of time zones, and as text it survives pandas' floats for columns with nulls.
     clock = (functions.unix_micros(df[time_col]) if is_timestamp else df[time_col]).cast("string")
@@ -141,10 +142,10 @@ def stream_by_key(
             saved.remove()
             return
         rows = pd.concat(list(parts), ignore_index=True)
-        times = np.array([-(2**63) if pd.isna(text) else int(text) for text in rows["status"]], np.int64)
+        times = np.array([-(2**63) if pd.isna(text) else int(text) for text in rows["time"]], np.int64)
         order = np.argsort(times, kind="stable")
-        rows, times = rows.iloc[order][columns].copy(), times[order]
-        frames = [np.ravel(np.array(frame, float)) for frame in rows[input_col]]
+        rows, times = rows.iloc[order], times[order]
+        frames = [np.ravel(np.array(frame, float)) for frame in rows["frame"]]
         valid = (times > -(2**63)) & [len(frame) == width and np.isfinite(frame).all() for frame in frames]
         state, latest = (State.from_bytes(saved.get[0]), saved.get[1]) if saved.exists else (None, -(2**63))
         fed = np.flatnonzero(valid & (times >= latest))
@@ -160,11 +161,15 @@ def stream_by_key(
             saved.update((stream.state.to_bytes(), int(times[fed[-1]])))
         if expiry is not None and saved.exists:
             saved.setTimeoutDuration(expiry // timedelta(milliseconds=1))
-        yield rows.assign(**{output_col: pd.Series(outputs, rows.index, object), "status": status})
+        yield rows[["key", "time"]].assign(output=pd.Series(outputs, rows.index, object), status=status)
 
-    added = [types.StructField(output_col, _frame_type(model)), types.StructField("status", types.StringType())]
-    timeout = "NoTimeout" if expiry is None else "ProcessingTimeTimeout"
-    grouped = df.withColumn("status", clock).groupBy(df[key_col])
-    return grouped.applyInPandasWithState(
-        advance, types.StructType([*df.schema, *added]), "state binary, time long", "append", timeout
+    # The row's other columns stay out of pandas, which would turn their nulls into NaN.
+    rows = df.select(df[key_col].alias("key"), clock.alias("time"), df[input_col].alias("frame"))
+    added = [types.StructField("output", _frame_type(model)), types.StructField("status", types.StringType())]
+    schema, timeout = types.StructType([*rows.schema[:2], *added]), "ProcessingTimeTimeout" if expiry else "NoTimeout"
+    result = rows.groupBy("key").applyInPandasWithState(advance, schema, "state binary, time long", "append", timeout)
+    time = result["time"].cast("long")
+    time = functions.timestamp_micros(time) if is_timestamp else time.cast(df.schema[time_col].dataType)
+    return result.select(
+        result["key"].alias(key_col), time.alias(time_col), result["output"].alias(output_col), "status"
     )

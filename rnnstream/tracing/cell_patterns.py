@@ -134,7 +134,7 @@ class Matcher:
         op = self.maker(_vector(factor), "elementwise")
         if not op or not self.function_of(factor):
             raise NoMatchError
-        return op.operands[0][_vector(factor) & OFFSET, 0]
+        return np.asarray(op.operands[0][_vector(factor) & OFFSET, 0])
 
     def linear(self, polynomial: Polynomial, units: int) -> Linear:
         terms, bias = [], np.zeros(units)

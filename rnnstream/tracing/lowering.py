@@ -154,7 +154,7 @@ class _Builder:
         if (state := resolved < 0).any():
             elements = self.by_address[np.searchsorted(self.old, addresses[state], sorter=self.by_address)]
             resolved[state] = (self.memory << VALUE_SHIFT) + self.order[elements]
-        return resolved
+        return np.asarray(resolved)
 
     def copy(self, resolved: Array) -> View:
         flat = resolved.reshape(-1)

@@ -111,7 +111,7 @@ class Tracer:
         """The addresses of `frame` at every step, along a new axis."""
         self.reserve(self.steps * frame.size)
         times = np.arange(1, self.steps + 1, dtype=np.int64) << TIME_SHIFT
-        return np.moveaxis(np.add.outer(times, frame), 0, axis)
+        return np.asarray(np.moveaxis(np.add.outer(times, frame), 0, axis))
 
     def lift(self, operand: Operand) -> Array:
         """Return the addresses of a tensor or constant. Equal constants of one array share an address."""
@@ -216,4 +216,4 @@ class Tracer:
                 options = {"delays": taps.tolist(), "reverse": sign < 0}
                 (delayed,) = self.record("delay", [places[None]], [len(taps) * len(places)], {}, options)
                 frame[here] = delayed.reshape(len(taps), -1)[tap, place]
-        return frame
+        return np.asarray(frame)

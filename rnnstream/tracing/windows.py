@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,12 +62,12 @@ class Patches:
         if time is not None and time >= 2:
             self.times = np.indices(self.shape)[time - 1].reshape(-1)
         padded = np.pad(np.moveaxis(x.addresses, 1, -1), [(0, 0), *[(0, 1)] * space, (0, 0)], constant_values=fill)
-        indices = []
+        indices: list[Any] = [slice(None)]
         for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
             positions, shape = window.positions(), [1] * (2 * space)
             shape[axis], shape[space + axis] = positions.shape
             indices.append(np.where((positions >= 0) & (positions < size), positions, size).reshape(shape))
-        self.rows = padded[(slice(None), *indices)].reshape(-1, taps, x.shape[1])
+        self.rows = padded[tuple(indices)].reshape(-1, taps, x.shape[1])
 
     def restore(self, rows: Array) -> Tensor:
         """Turn (batch and output positions, channel) back into a tensor."""
@@ -122,7 +122,8 @@ def convolve_transposed(
     y = y.reshape(len(y), outputs, *strides, *y.shape[2:])
     y = y.transpose(0, 1, *(axis + k for axis in range(2, 2 + space) for k in (space, 0)))
     y = y.reshape(len(y), outputs, *(window.outputs * stride for window, stride in zip(plain, strides, strict=True)))
-    return Tensor(y[(..., *(slice(v.before % v.stride, v.before % v.stride + v.outputs) for v in windows))])
+    kept: Any = (..., *(slice(v.before % v.stride, v.before % v.stride + v.outputs) for v in windows))
+    return Tensor(y[kept])
 
 
 def pool(tracer: Tracer, x: Tensor, windows: Sequence[Window], counted: Sequence[tuple[int, int]] | None) -> Tensor:

@@ -135,7 +135,7 @@ class Converter:
     def frame_wise(self, entry: Entry) -> Layer:
         kind, config, weights = entry
         if kind in ("Dense", "Conv1D"):
-            _check_weights(entry, 1 + config.get("use_bias", True), config.get("units", config.get("filters")))
+            _check_weights(entry, 1 + config.get("use_bias", True), config["units" if kind == "Dense" else "filters"])
             act = self.activation(config.get("activation"))
             if kind == "Dense":
                 return Dense(*weights, act=act, dtype="float64")

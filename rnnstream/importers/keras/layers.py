@@ -14,7 +14,7 @@ def recurrent_layer(kind: str, weights: list[Array], reset_after: bool, **activa
     """`kind` is "LSTM", "GRU" or "SimpleRNN", and `weights` the kernel, the recurrent kernel and any bias."""
     if len(weights) not in (2, 3):
         raise ValueError(f"A {kind} has 2 or 3 weights, got {len(weights)}.")
-    w_x, w_h, bias = (*weights, None)[:3]
+    w_x, w_h, bias = weights[0], weights[1], weights[2] if weights[2:] else None
     if kind == "LSTM":
         return LSTM(w_x, w_h, bias, **activations, out_act=activations.get("act", "tanh"), dtype="float64")
     if kind == "SimpleRNN":

@@ -59,12 +59,16 @@ def conv(config: dict[str, Any], weights: list[Array], tracer: Tracer, x: Array)
     w, bias = (*weights, None)[:2]
     assert w is not None
     window = _window(len(x), len(w), config)
-    return windows.convolve(tracer, Tensor(x.T[None]), w.T, bias, [window], config.get("groups", 1)).addresses[0].T
+    return np.asarray(
+        windows.convolve(tracer, Tensor(x.T[None]), w.T, bias, [window], config.get("groups", 1)).addresses[0].T
+    )
 
 
 def pool(average: bool, config: dict[str, Any], weights: list[Array], tracer: Tracer, x: Array) -> Array:
     window = _window(len(x), first(config["pool_size"]), config)
-    return windows.pool(tracer, Tensor(x.T[None]), [window], [(0, len(x))] if average else None).addresses[0].T
+    return np.asarray(
+        windows.pool(tracer, Tensor(x.T[None]), [window], [(0, len(x))] if average else None).addresses[0].T
+    )
 
 
 def global_pool(average: bool, config: dict[str, Any], weights: list[Array], tracer: Tracer, x: Array) -> Array:

@@ -112,11 +112,13 @@ class Source:
             for source, target in request.state.items():
                 if source not in candidates or target not in trace.outputs:
                     raise ValueError(
-                        f"state pairs {source!r} with {target!r}, but the variable inputs are {list(candidates)} and the outputs {list(trace.outputs)}."
+                        f"state pairs {source!r} with {target!r}, but the variable inputs are {list(candidates)} "
+                        f"and the outputs {list(trace.outputs)}."
                     )
                 if candidates[source].size != trace.outputs[target].size:
                     raise ValueError(
-                        f"state pairs {source!r} of shape {candidates[source].shape} with {target!r} of shape {trace.outputs[target].shape}."
+                        f"state pairs {source!r} of shape {candidates[source].shape} "
+                        f"with {target!r} of shape {trace.outputs[target].shape}."
                     )
             return request.state
         if len(trace.inputs) == 1:
@@ -165,7 +167,7 @@ class Source:
         trace = self.trace()
         for op in needed(trace.tracer.ops, trace.outputs.values()):
             if op.kind == "scan" and op.options["length"] == 1 and trace.tracer.is_constant(op.operands[1]):
-                problem = f"{op.name} sees one step at a time and has no state input, so it would forget everything between frames."
+                problem = f"{op.name} sees one step at a time and has no state input, so it would forget each frame."
                 self.signature.request.refuse(problem, {"time_axis": self.working_time_axis()})
         return self.lowered(trace)
 

@@ -86,7 +86,9 @@ class Interpreter:
                 raise MissingConstantError(label(node), self.origins[node.input[0]])
             if unknown:
                 return [Unknown()] * len(node.output)
-            return self.walk(attributes(node)["then_branch" if arguments[0].item() else "else_branch"], scope, {})
+            return self.walk(
+                attributes(node)["then_branch" if np.asarray(arguments[0]).item() else "else_branch"], scope, {}
+            )
         traceable = op in OPERATORS or op in LAYOUT_OPERATORS or op in SHAPE_OPERATORS
         if subgraphs(node) or op in RANDOM or not onnx.defs.has(op) or (variable and not traceable):
             return self.refuse(node, op)
@@ -113,8 +115,8 @@ class Interpreter:
     def compute(self, node: NodeProto, arguments: list[Any], variable: bool) -> list[Any]:
         op, call = node.op_type, Call(self.tracer, arguments, attributes(node), self.opset, list(node.output))
         if op in SHAPE_OPERATORS:
-            shape = np.array(arguments[0].shape, np.int64)
-            return [np.array(shape.prod()) if op == "Size" else shape[call.get("start", 0) : call.get("end")]]
+            sizes = np.array(arguments[0].shape, np.int64)
+            return [np.array(sizes.prod()) if op == "Size" else sizes[call.get("start", 0) : call.get("end")]]
         shapes = self.infer_shapes(node, arguments)
         for shape in shapes:
             self.tracer.reserve(math.prod(shape or ()), LARGEST_TENSOR if variable else LARGEST_WEIGHT)
@@ -135,7 +137,7 @@ class Interpreter:
             axis = time_axis_of(results[0].addresses)
             if axis is not None and results[0].shape[axis] > 2 * self.tracer.steps - 3:
                 raise TooShortError(self.tracer.name, results[0].shape[axis] - self.tracer.steps + 3)
-        return results
+        return list(results)
 
     def infer_shapes(self, node: NodeProto, arguments: list[Any]) -> list[tuple[int, ...] | None]:
         """Check the node against its schema, and foresee its outputs' shapes before any memory goes to them."""
@@ -157,7 +159,7 @@ class Interpreter:
             if argument is not None:
                 types[name] = helper.make_tensor_type_proto(kind, argument.shape)
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, data, [helper.make_opsetid("", self.opset)]
+            schema, node, types, data, opset_imports=[helper.make_opsetid("", self.opset)]
         )
         shapes: list[tuple[int, ...] | None] = []
         for name in filter(None, node.output):

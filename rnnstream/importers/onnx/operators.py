@@ -207,7 +207,7 @@ def instance_normalization(call: Call) -> Tensor:
 
 def layer_normalization(call: Call) -> list[Tensor]:
     tracer, x, epsilon = call.tracer, call.tensor(), call.get("epsilon", 1e-5)
-    axes = list(range(*call.axes(call.get("axis", -1)), len(x.shape)))
+    axes = list(range(call.axes(call.get("axis", -1))[0], len(x.shape)))
     y = apply(tracer, "mul", along_axes(tracer, "standardise", x, axes, epsilon=epsilon), call.arguments[1])
     results = [y if call.optional(2) is None else apply(tracer, "add", y, call.arguments[2])]
     if any(call.outputs[1:]):

@@ -43,7 +43,7 @@ def _feeds_back(old: Array, new: Array, links: list[tuple[Array, Array, bool]]) 
     order = np.argsort(new)
     for successor, predecessor, in_order in links:
         places = order[np.minimum(np.searchsorted(new, successor, sorter=order), len(new) - 1)]
-        if np.array_equal(new[places], successor):
-            if np.array_equal(old[places], predecessor) if in_order else np.isin(old[places], predecessor).all():
-                return True
+        matches = np.array_equal(old[places], predecessor) if in_order else np.isin(old[places], predecessor).all()
+        if matches and np.array_equal(new[places], successor):
+            return True
     return False

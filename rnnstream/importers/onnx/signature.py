@@ -79,9 +79,8 @@ class Signature:
             if not isinstance(names or {}, Mapping):
                 raise TypeError(f"{argument} must be a dict by input name, got {names!r}.")
             if unknown := set(names or ()) - declared.keys():
-                raise ValueError(
-                    f"{argument} names {sorted(unknown)}, but the inputs are {[n for n in declared if n not in defaults]}."
-                )
+                known = [name for name in declared if name not in defaults]
+                raise ValueError(f"{argument} names {sorted(unknown)}, but the inputs are {known}.")
         self.constants = {name: self._constant(declared[name], value) for name, value in request.constants.items()}
         used = {name for node in live_nodes(graph) for name in reads(node)} | {output.name for output in graph.output}
         self.inputs = {
@@ -113,7 +112,8 @@ class Signature:
             axis = wanted.get(name) if isinstance(wanted, Mapping) else wanted
             if axis is None or not -rank <= as_count("time_axis", axis, -64) < rank:
                 self.request.refuse(
-                    f"Input {name!r} has {rank} axes, and time_axis names none of them. An input without time must be state or constant.",
+                    f"Input {name!r} has {rank} axes, and time_axis names none of them. "
+                    "An input without time must be state or constant.",
                     {"constants": {**self.request.constants, name: Blank()}},
                 )
             axes[name] = int(axis) % rank
@@ -121,7 +121,10 @@ class Signature:
 
     def _shapes(self) -> dict[str, Shape]:
         """The one guess made here is safe: a lone free axis in a batch's place gets the batch size, by default 1."""
-        given, named, batch = {}, {}, 1
+        given: dict[str, Any] = {}
+        named: dict[str, int] = {}
+        sizes: Any
+        batch = 1
         for name, shape in self.request.shapes.items():
             given[name] = sizes = [as_count(f"A size in shapes[{name!r}]", size) for size in shape]
             declared = declared_shape(self.inputs[name]) if name in self.inputs else None
