@@ -1,7 +1,7 @@
 """Compiles the engine once, and the kernels once per instruction set and precision."""
 
 import os
-import platform
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -10,9 +10,10 @@ from setuptools import Extension, setup
 
 KERNELS = Path("rnnstream/kernels")
 GENERATED = Path("build/generated")
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * bool(os.environ.get("RNNSTREAM_SANITIZE"))
 DIRECTIVES = {
     "language_level": 3,
-    "boundscheck": False,
+    "boundscheck": bool(SANITIZE),
     "wraparound": False,
     "initializedcheck": False,
     "cdivision": True,
@@ -20,7 +21,7 @@ DIRECTIVES = {
 }
 
 INSTRUCTION_SETS = {"baseline": []}
-if platform.machine() == "x86_64":
+if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
     INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
@@ -46,7 +47,13 @@ def extension(name: str, source: Path, flags: list[str]) -> Extension:
         [str(source)],
         include_dirs=[str(KERNELS), "rnnstream/include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-g0", "-Wno-unused-function", *flags],
+        extra_compile_args=[
+            "-g0",
+            "-Wno-unused-function",
+            *flags,
+            *(["-O1", "-g1", "-UCYTHON_INLINE", *SANITIZE] if SANITIZE else []),
+        ],
+        extra_link_args=SANITIZE,
         depends=[str(header) for header in Path("rnnstream").rglob("*.h")],
     )
 

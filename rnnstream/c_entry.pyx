@@ -138,6 +138,8 @@ cdef class CEntry:
 
     cdef int restart(self) noexcept nogil:
         cdef Py_ssize_t row, size = self.plan.state_size * sizeof(float)
+        if not size:
+            return RNNSTREAM_OK
         if not try_claim(&self.stream.busy):
             return RNNSTREAM_BUSY
         for row in range(self.rows):

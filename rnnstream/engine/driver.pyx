@@ -7,6 +7,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
+from libc.stdlib cimport labs
 
 from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
@@ -191,7 +192,7 @@ cdef class Pass:
                 else:
                     self.kernels.copy(ours, theirs, lines, count)
                 continue
-            if lines > 2 and abs(theirs.stride) < abs(their_step):
+            if lines > 2 and labs(theirs.stride) < labs(their_step):
                 # Time is the caller's fastest axis, so go along it.
                 lines, count = count, lines
                 theirs.stride, their_step = their_step, theirs.stride

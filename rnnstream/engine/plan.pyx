@@ -38,6 +38,7 @@ cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogi
     (<Pass>item_of(stage.passes, index)).run(stage.call, first, end - first, scratch)
 
 
+@cython.boundscheck(False)  # the address of an empty array is never read
 cdef Sequence describe(const source_type[:, :, :] frames) noexcept:
     cdef Element element = INT64 if source_type is int64_t else <Element>sizeof(source_type)
     # With one step or one feature NumPy's stride means nothing. A single step serves for every time.
@@ -108,9 +109,9 @@ cdef class Plan:
                 temporary.data, 0 if collapsed else temporary.strides[0], temporary.strides[1], self.itemsize,
                 <Element>self.itemsize,
             )
-        if lengths is not None:
+        if lengths is not None and call.rows:
             call.lengths = &lengths[0]
-        if mask is not None:
+        if mask is not None and call.rows and steps:
             call.mask = &mask[0, 0]
         self.execute(&call, threads)
 

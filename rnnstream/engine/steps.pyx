@@ -201,6 +201,7 @@ cdef class Copy(Step):
     cdef const int32_t[:, ::1] runs, singles
     cdef Moves moves
 
+    @cython.boundscheck(False)  # the address of an empty table is never read
     def __init__(
         self, Py_ssize_t source, Py_ssize_t out, const int32_t[:, ::1] runs not None,
         const int32_t[:, ::1] singles not None, Py_ssize_t itemsize,
