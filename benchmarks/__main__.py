@@ -12,6 +12,7 @@ SECTIONS = {
     "layers": ("layers", ()),
     "odd": ("layers", (True,)),
     "models": ("models", ()),
+    "bandwidth": ("bandwidth", ()),
     "realtime": ("realtime", ()),
     "training": ("training", ()),
     "ops": ("ops", ()),

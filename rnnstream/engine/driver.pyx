@@ -11,7 +11,7 @@ from libc.stdlib cimport labs
 
 from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
-from rnnstream.kernels.table cimport BACKWARDS, DISTANT, Rows, from_byte, from_row, kernels_for, rows_at
+from rnnstream.kernels.table cimport BACKWARDS, DISTANT, Rows, fetch_line, from_byte, from_row, kernels_for, rows_at
 
 cnp.import_array()
 
@@ -198,6 +198,8 @@ cdef class Pass:
                 theirs.stride, their_step = their_step, theirs.stride
                 ours.stride, our_step = our_step, ours.stride
             for _ in range(lines):
+                # Lines this short and far apart defeat the processor's own prefetching.
+                fetch_line(theirs.data + 24 * theirs.stride + (count - 1) * their_step)
                 if value.role == READ:
                     convert_frame(theirs.data, their_step, sequence.element, ours.data, our_step, count, size)
                 else:

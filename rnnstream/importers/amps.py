@@ -108,8 +108,8 @@ def _guitarml(content: Mapping[str, Any]) -> list[Layer]:
 
 
 def _nam(content: Mapping[str, Any]) -> list[Layer]:
-    if content["architecture"] != "LSTM":
-        raise ValueError(f"Its architecture is {content['architecture']}; rnnstream runs NAM's LSTM only.")
+    if str(content["architecture"]).strip().upper() != "LSTM":
+        raise ValueError(f"Its architecture is {content['architecture']!r}; rnnstream runs NAM's LSTM only.")
     inputs, units, depth = (
         as_count(key, content["config"][key]) for key in ("input_size", "hidden_size", "num_layers")
     )

@@ -19,6 +19,7 @@ static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %
 static inline int has_avx2(void) { return HAS("avx2") && HAS("fma"); }
 static inline int has_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }
 static inline int has_vnni(void) { return has_avx512() && HAS("avx512vnni"); }
+static inline void fetch_line(const void *p) { __builtin_prefetch(p); }
 static inline int try_claim(int *flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE); }
 static inline void release(int *flag) { __atomic_store_n(flag, 0, __ATOMIC_RELEASE); }
 static inline long take_ticket(long *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL); }

@@ -10,6 +10,7 @@ cdef extern from "cpu.h" nogil:
     bint has_avx2()
     bint has_avx512()
     bint has_vnni()
+    void fetch_line(const void* p)
     bint try_claim(int* flag)
     void release(int* flag)
     long take_ticket(long* counter)
