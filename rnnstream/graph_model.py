@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rnnstream.arrays import Array, as_readable, read_only
+from rnnstream.arrays import Array, as_count, as_readable, read_only
 from rnnstream.graph.check import check_graph
 from rnnstream.graph.frame import Graph, Node, Port, View
 from rnnstream.model import Model, Result
@@ -109,7 +109,7 @@ class WindowModel(Model):
         self, trace: Callable[[int], Graph], steps: int, ports: list[Port], reason: str, precision: Any, layout: str
     ) -> None:
         super().__init__(precision, layout)
-        self._trace, self._steps, self._ports, self._reason = trace, steps, ports, reason
+        self._trace, self.example_steps, self._ports, self._reason = trace, steps, ports, reason
         self.__setstate__({})
         self.at_length(steps)
 
@@ -123,13 +123,14 @@ class WindowModel(Model):
 
     def at_length(self, steps: int) -> GraphModel:
         """The model whose frame is a whole sequence of `steps` steps. It can be saved."""
-        return self._models(steps).with_metadata(self.metadata) if self.metadata else self._models(steps)
+        model = self._models(as_count("steps", steps))
+        return model.with_metadata(self.metadata) if self.metadata else model
 
     def _build_graph(self) -> Graph:
-        return self.at_length(self._steps)._graph
+        return self.at_length(self.example_steps)._graph
 
     def _named_weights(self) -> dict[str, Array]:
-        return self.at_length(self._steps)._named_weights()
+        return self.at_length(self.example_steps)._named_weights()
 
     def _rebuilt(self, weights: Mapping[str, Array], precision: str) -> Self:
         return self._copy(_precision=precision)

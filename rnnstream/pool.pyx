@@ -95,6 +95,8 @@ cdef class Pool:
 
     def step(self, handles, frames, out=None):
         """Advance these streams by one frame each. Row k of `frames` and of the result belongs to `handles[k]`."""
+        if type(frames) is list and not frames:
+            frames = np.empty((0, *self.runner.input_ports[0].shape))
         return self.advance(handles, frames, out, ONE_FRAME, None, None)
 
     def process(self, handles, xs, max_ts_length=None, mask=None, out=None):

@@ -2,11 +2,13 @@ import io
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from test_files import FIXTURES
+from test_onnx_streaming import sequence_model
 from test_real_time import peak_bytes
 from zoo import build, normal, shared
 
@@ -42,6 +44,15 @@ def test_the_demo_finds_its_faults(cli):
     out = cli("demo")
     assert "Found 3 of 3 injected faults, with 0 false alarms" in out
     assert "microseconds per step" in out
+
+
+def test_convert_saves_a_window_model_for_one_length(cli):
+    b, y = sequence_model("pooled")
+    path, x = b.save(Path(), y=y), normal(1, 12, 3)
+    assert "Use --steps" in cli("convert", path, "out", "--time-axis", 1, fails=True)
+    assert "cannot apply" in cli("convert", "m", "out", "--steps", 12, fails=True)
+    cli("convert", path, "out", "--time-axis", 1, "--steps", 12)
+    assert_array_equal(rs.load("out").stream().step(x), rs.load(path, time_axis=1).run(x).y)
 
 
 def test_inspect_and_convert(cli):

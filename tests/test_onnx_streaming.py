@@ -158,6 +158,57 @@ def test_a_model_that_looks_ahead_runs_at_any_length_and_refuses_to_stream(tmp_p
         assert_allclose(y[0, :9], expected(path, x=x[:1, :9])["y"][0], atol=2e-5)
 
 
+def length_of(b, x):
+    return b.Cast(b.Gather(b.Shape(x), 0), to=1)
+
+
+def steps_of(b, x):
+    return b.Unsqueeze(b.Range(0.0, length_of(b, x), 1.0), [1, 2])
+
+
+THRESHOLDS = {
+    "head": lambda b, x: b.Slice(x, [0], [64], [0]),
+    "tail": lambda b, x: b.Slice(x, [-12], [2**62], [0]),
+    "far_tail": lambda b, x: b.Slice(x, [-20000], [2**62], [0]),
+    "stride": lambda b, x: b.Slice(x, [0], [2**62], [0], [32]),
+    "warm_up": lambda b, x: b.Mul(x, b.Cast(b.GreaterOrEqual(steps_of(b, x), 40.0), to=1)),
+    "clamped": lambda b, x: b.Div(x, b.Max(length_of(b, x), 50.0)),
+    "blocks": lambda b, x: b.Add(x, b.Cast(b.Div(b.Gather(b.Shape(x), 0), 50), to=1)),
+    "table": lambda b, x: b.Mul(
+        x, b.Slice((np.arange(99) < 40).astype("f")[:, None, None, None], [0], b.Shape(x, end=1), [0])
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", THRESHOLDS)
+def test_a_threshold_on_the_length_is_seen_however_far_it_lies(tmp_path, kind):
+    b = Builder()
+    y = b.cell("GRU", b.input("x", ["T", "B", 3]), 3, 4)[0]
+    path = b.save(tmp_path, y=THRESHOLDS[kind](b, y if kind == "table" else b.Squeeze(y, [1])))
+    model = rs.load(path, time_axis=0)
+    for x in (normal(5, 1, 3), normal(90, 2, 3)):
+        assert_outputs(model.run(x).y, expected(path, x=x))
+    assert model.why_not_stream()
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda b, y: b.Sub(y, b.ReduceMean(y, [0])), lambda b, y: b.Div(y, length_of(b, y))], ids=["mean", "count"]
+)
+def test_rows_that_affect_each_other_need_a_fixed_batch(tmp_path, mix):
+    b, y = sequence_model("plain")
+    path = b.save(tmp_path, y=mix(b, y))
+    message, model = follow_advice(path, time_axis=1)
+    assert "rows of a batch affect each other" in message
+    for rows, fixed in ((1, model), (3, rs.load(path, time_axis=1, shapes={"x": (3, 5, 3)}))):
+        assert_outputs(fixed.run(normal(rows, 20, 3)).y, expected(path, x=normal(rows, 20, 3)))
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_a_wrong_time_axis_is_refused_with_the_right_one(tmp_path, axis):
+    b, y = sequence_model("plain")
+    assert "time_axis=1)" in follow_advice(b.save(tmp_path, y=y), time_axis=axis)[0]
+
+
 def test_time_axis_with_state_ports_and_rows_inside_the_frame(tmp_path):
     b = Builder()
     y, h = b.cell("GRU", b.input("x", ["T", 5, 3]), 3, 4, "", b.input("h", [1, 5, 4]))

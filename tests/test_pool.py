@@ -99,6 +99,16 @@ def test_a_failed_call_changes_nothing(call, message):
     assert_same_bits(pool.step([live], normal(1, 3))[0], solo.step(normal(3)))
 
 
+def test_a_tick_with_no_streams_does_nothing():
+    model = MODELS["layers"]
+    assert model.pool().step([], []).shape == (0, *model.outputs["y"])
+
+
+def test_the_framer_refuses_raw_bytes():
+    with pytest.raises(TypeError, match="frombuffer"):
+        rs.Framer(4).push(bytearray(8))
+
+
 def test_an_open_stream_costs_its_state_and_under_64_bytes():
     pool = rs.LSTM.random(8, 20).pool()
     size, handles = peak_bytes(lambda: np.fromiter((pool.open() for _ in range(100_000)), np.int64, 100_000))

@@ -23,6 +23,11 @@ def check(model, frames, wanted, atol, tmp_path):
     assert_same_bits(np.concatenate([chunked.process(part) for part in np.split(frames, [1, 30])]), y)
 
 
+def test_sileros_state_is_not_taken_for_a_sequence():
+    with pytest.raises(ValueError, match="'state' may be state"):
+        rs.load(shared("models", "silero-vad", "silero_vad.onnx"), time_axis=1, constants={"sr": 16000})
+
+
 @pytest.mark.parametrize("name", ["silero_vad.onnx", "silero_vad_16k_op15.onnx"])
 @pytest.mark.parametrize("state", [SILERO["state"], None])
 def test_silero(name, state, tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from rnnstream.graph_model import WindowModel
 from rnnstream.importers.load import FOREIGN_SUFFIXES, load
 
 
@@ -12,5 +13,12 @@ def main(options: argparse.Namespace) -> None:
         raise ValueError(
             f"{out} is the source, or is named like another format. Choose a new name ending in .safetensors."
         )
-    load(options.model, **options.loading).save(out)
+    model = load(options.model, **options.loading)
+    if isinstance(model, WindowModel):
+        if options.steps is None:
+            raise ValueError("This model is traced anew for each length, so it is saved for one. Use --steps.")
+        model = model.at_length(options.steps)
+    elif options.steps is not None:
+        raise ValueError("--steps cannot apply to this model, which is saved for every length.")
+    model.save(out)
     print(f"Wrote {out}, {out.stat().st_size:,} bytes.")

@@ -67,7 +67,9 @@ def build_parser() -> Parser:
 
     command("demo", "Train a tiny forecaster, and use it to find faults in a streamed signal.")
     command("inspect", "Show a model's ports, state, layers and size, and whether it can stream.")
-    command("convert", "Save a model in rnnstream's own format.").add_argument("out", help="the file to write")
+    convert = command("convert", "Save a model in rnnstream's own format.")
+    convert.add_argument("out", help="the file to write")
+    convert.add_argument("--steps", type=int, help="the one length to save, for a model that is traced for each")
     run = command("run", "Stream a file, or standard input, through a model.")
     run.add_argument("input", help="a .wav, .npy or .csv file, or - for raw float32 frames on standard input")
     run.add_argument(

@@ -17,6 +17,7 @@ from rnnstream.importers.advice import MissingArgumentsError
 from rnnstream.importers.onnx.call import UnsupportedError
 from rnnstream.importers.onnx.file import attributes, opset_of, read_model
 from rnnstream.importers.onnx.interpreter import Interpreter, MissingConstantError
+from rnnstream.importers.onnx.lengths import Visit, check_no_thresholds
 from rnnstream.importers.onnx.pairing import evident_pairs
 from rnnstream.importers.onnx.signature import Blank, Request, Signature, declared_shape
 from rnnstream.model import Model
@@ -36,9 +37,15 @@ def load_onnx(path: Path, precision: Any, **arguments: Any) -> Model:
 
 def import_onnx(proto: onnx.ModelProto, request: Request, precision: Any) -> Model:
     source = Source(proto, Signature(proto.graph, request))
-    if request.time_axis is None:
-        model = GraphModel(source.frame_graph(), precision)
-        return model.with_metadata({"state_outputs": source.pairs}) if source.pairs else model
+    if request.time_axis is not None:
+        model = _sequence_model(source, precision)
+        _check_rows_apart(source, model.with_precision("float32") if precision == "int16" else model)
+        return model
+    model = GraphModel(source.frame_graph(), precision)
+    return model.with_metadata({"state_outputs": source.pairs}) if source.pairs else model
+
+
+def _sequence_model(source: "Source", precision: Any) -> Model:
     ports = source.ports()
     layout = {0: "TNS", 1: "NTS"}.get(ports[0].time_axis or 0, "NST")
     try:
@@ -54,11 +61,40 @@ def import_onnx(proto: onnx.ModelProto, request: Request, precision: Any) -> Mod
     return WindowModel(source.window_graph, longest, ports, reason, precision, layout)
 
 
+def _check_rows_apart(source: "Source", model: Model) -> None:
+    """We run each row alone. Where the file leaves the batch size open, that must be what it means by a batch."""
+    signature, request = source.signature, source.signature.request
+    ports = [port for port in source.ports() if port.batch_axis is not None and port.name not in request.shapes]
+    if len(ports) < len(signature.time_axes):
+        return
+    steps = model.example_steps if isinstance(model, WindowModel) else signature.declared_steps or SHORTEST_PROBE
+    shapes = {p.name: signature.shape_at(p.name, steps, p.batch_axis) for p in ports}
+    rng = np.random.default_rng(0)
+    x = {name: rng.random(shape).round(0 if signature.is_integer(name) else 6) for name, shape in shapes.items()}
+    try:
+        wide = Source(
+            source.model, Signature(source.model.graph, replace(request, shapes={**request.shapes, **shapes}))
+        )
+        together = GraphModel(wide.lowered(wide.trace(steps, as_window=True)), model.precision).stream().step(x)
+    except (ValueError, IndexError):
+        return  # the file has no batch of two
+    apart = model.run(x).y
+    for name in model.outputs:
+        a, b = (y[name] if isinstance(y, dict) else y for y in (apart, together))
+        if a.shape != b.shape:
+            a, b = np.sort(a, None), np.sort(b, None)  # the file folds the batch into another axis
+        if a.size != b.size or not np.allclose(a, b, 1e-2, 1e-3 * np.abs(np.nan_to_num(b)).max(initial=0), True):
+            single = {name: signature.shape_at(name, steps) for name in shapes}
+            problem = f"The rows of a batch affect each other in {name!r}, so the batch size must be fixed."
+            request.refuse(problem, {"shapes": {**request.shapes, **single}})
+
+
 @dataclass
 class Trace:
     tracer: Tracer
     inputs: dict[str, Array]  # one frame's addresses
     outputs: dict[str, Array]
+    visits: list[Visit]
 
 
 @dataclass
@@ -93,17 +129,15 @@ class Source:
             tensors[name] = Tensor(
                 frames[name] if time is None else tracer.over_time(frames[name], time), signature.is_integer(name)
             )
+        interpreter = Interpreter(tracer, opset_of(self.model))
         try:
-            results = Interpreter(tracer, opset_of(self.model)).run(
-                self.model.graph, {**tensors, **signature.constants}
-            )
+            results = interpreter.run(self.model.graph, {**tensors, **signature.constants})
         except MissingConstantError as error:
             if any(frames[name].size > 8 for name in error.inputs):
                 raise UnsupportedError(f"{error}: shapes and branches must not depend on the data.") from None
             signature.request.refuse(f"{error}.", {"constants": signature.with_constants(sorted(error.inputs))})
-        return Trace(
-            tracer, frames, {o.name: r.addresses for o, r in zip(self.model.graph.output, results, strict=True)}
-        )
+        outputs = {port.name: result.addresses for port, result in zip(self.model.graph.output, results, strict=True)}
+        return Trace(tracer, frames, outputs, interpreter.visits)
 
     def state_pairs(self, trace: Trace) -> Mapping[str, str]:
         request = self.signature.request
@@ -165,11 +199,15 @@ class Source:
 
     def frame_graph(self) -> Graph:
         trace = self.trace()
+        self.check_memory(trace)
+        return self.lowered(trace)
+
+    def check_memory(self, trace: Trace) -> None:
         for op in needed(trace.tracer.ops, trace.outputs.values()):
-            if op.kind == "scan" and op.options["length"] == 1 and trace.tracer.is_constant(op.operands[1]):
+            is_one_step = op.kind == "scan" and op.options["length"] == 1 and not op.options.get("along_time")
+            if is_one_step and trace.tracer.is_constant(op.operands[1]):
                 problem = f"{op.name} sees one step at a time and has no state input, so it would forget each frame."
                 self.signature.request.refuse(problem, {"time_axis": self.working_time_axis()})
-        return self.lowered(trace)
 
     def working_time_axis(self) -> int:
         shape = next(iter(self.signature.shapes.values()))
@@ -198,9 +236,11 @@ class Source:
         steps, declared = SHORTEST_PROBE, self.signature.declared_steps
         while True:
             try:
-                trace = self.trace(steps)
-                graph, other = self.lowered(trace, self.ports()), self.lowered(self.trace(steps + 2), self.ports())
-                if not _same(graph, other):
+                trace, longer = self.trace(steps), self.trace(steps + 2)
+                self.check_memory(trace)
+                check_no_thresholds(trace.visits, longer.visits, steps)
+                graph = self.lowered(trace, self.ports())
+                if not _same(graph, self.lowered(longer, self.ports())):
                     raise NotFrameWiseError("its arithmetic depends on the length of the sequence")
                 break
             except TooShortError as error:
@@ -221,6 +261,12 @@ class Source:
 
     def window_graph(self, steps: int) -> Graph:
         trace = self.trace(steps, as_window=True)
+        (first, *others), request = self.signature.time_axes, self.signature.request
+        for name in others if request.state is None else ():
+            given = trace.inputs[name]
+            if given.ndim != trace.inputs[first].ndim and given.shape in [a.shape for a in trace.outputs.values()]:
+                problem = f"{name!r} may be state, which has no time axis."
+                request.refuse(problem, {"time_axis": None}, {"state": {}})
         graph = self.lowered(trace)
         graph.outputs = self.with_batch_axes(graph.outputs, trace, steps)
         return graph
@@ -233,10 +279,7 @@ class Source:
         shapes = {port.name: trace.outputs[port.name].shape for port in outputs}
         axes = {p.name: [a for a, n in enumerate(shapes[p.name]) if n == 1 and a != p.time_axis] for p in outputs}
         if any(len(found) > 1 for found in axes.values()):
-            doubled = {
-                p.name: tuple(2 if a == p.batch_axis else n for a, n in enumerate(self.signature.shapes[p.name]))
-                for p in inputs
-            }
+            doubled = {p.name: self.signature.shape_at(p.name, steps, p.batch_axis) for p in inputs}
             try:
                 wider = self.trace(steps, True, {**self.signature.shapes, **doubled}).outputs
                 axes = {name: [a for a in found if wider[name].shape[a] == 2] for name, found in axes.items()}

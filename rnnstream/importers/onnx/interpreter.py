@@ -13,6 +13,7 @@ from onnx.reference import ReferenceEvaluator
 from rnnstream.arrays import Array
 from rnnstream.importers.onnx.call import Call, NotConstantError, UnsupportedError
 from rnnstream.importers.onnx.file import STANDARD, attributes, label, live_nodes, reads, subgraphs, to_array
+from rnnstream.importers.onnx.lengths import Visit
 from rnnstream.importers.onnx.operators import OPERATORS
 from rnnstream.limits import LARGEST_TENSOR, LARGEST_WEIGHT
 from rnnstream.tracing.tracer import Operand, Tensor, TooShortError, Tracer, time_axis_of
@@ -49,6 +50,7 @@ class Interpreter:
         self.tracer, self.opset = tracer, opset
         self.unsupported: dict[str, str] = {}  # what, and the first node that has it
         self.origins: dict[str, frozenset[str]] = {}  # the inputs that each tensor depends on
+        self.visits: list[Visit] = []  # kept along a time axis only
 
     def run(self, graph: GraphProto, inputs: Mapping[str, Operand]) -> list[Tensor]:
         self.origins = {name: frozenset([name]) for name, value in inputs.items() if isinstance(value, Tensor)}
@@ -96,6 +98,8 @@ class Interpreter:
             return [Unknown(not variable or op in SHAPE_OPERATORS)] * len(node.output)
         if op == "Constant" and node.attribute[0].HasField("t"):
             return [to_array(node.attribute[0].t)]
+        if self.tracer.steps:
+            self.visits.append(Visit(node, arguments))
         try:
             return self.compute(node, arguments, variable)
         except UnsupportedError as error:

@@ -96,6 +96,10 @@ class Signature:
     def is_integer(self, name: str) -> bool:
         return self.inputs[name].type.tensor_type.elem_type not in FLOATS
 
+    def shape_at(self, name: str, steps: int, doubled: int | None = None) -> Shape:
+        """An input's shape for a sequence of `steps`, with 2 rows along the axis `doubled`."""
+        return tuple(2 if axis == doubled else size or steps for axis, size in enumerate(self.shapes[name]))
+
     @staticmethod
     def _constant(declared: ValueInfoProto, value: Any) -> Array:
         array = as_numbers(f"constants[{declared.name!r}]", value)
@@ -176,7 +180,7 @@ class Signature:
         suggestions = [{**changes, "shapes": {**self.request.shapes, **sized}}]
         first = next(iter(unsized.values()), None)
         if (
-            self.request.time_axis is None
+            (self.request.time_axis is None or self.declared_steps)
             and isinstance(first, tuple)
             and (len(first) > 2 or self.is_integer(next(iter(unsized))))
         ):
