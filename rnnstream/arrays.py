@@ -59,10 +59,10 @@ def as_lengths(value: Any, steps: int, rows: int) -> Array:
         raise ValueError(f"max_ts_length must be one number or have shape ({rows},), got {lengths.shape}.")
     if lengths.dtype == bool:
         raise TypeError("max_ts_length must hold whole numbers, got booleans. Pass booleans as mask=.")
-    if lengths.dtype.kind == "i" and lengths.ndim:
-        # As unsigned, a negative length is too long, so one pass checks both ends.
+    if lengths.dtype.kind == "i" and lengths.ndim and rows:
         exact = lengths.astype(np.intp)
-        if np.maximum.reduce(exact.view(np.uintp), initial=0) <= steps:
+        # The usual case, in the calls that cost least.
+        if exact.item(exact.argmin()) >= 0 and exact.item(exact.argmax()) <= steps:
             return exact
     valid = (lengths >= 0) & (lengths <= steps)
     if lengths.dtype.kind == "f":

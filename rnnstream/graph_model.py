@@ -184,7 +184,7 @@ class WindowModel(Model):
         if len(sizes) > 1:
             raise ValueError(f"The inputs must have one length, got {sorted(sizes)}.")
         model = self._models(sizes.pop())
-        y, final = model.run(windows, state, threads=threads)
+        y, final = model.run(windows if len(windows) > 1 else windows[port.name], state, threads=threads)
         results = {}
         for port in model._graph.outputs:
             rows = (y[port.name] if isinstance(y, dict) else y)[0]

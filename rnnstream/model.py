@@ -3,7 +3,7 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rnnstream import container
-from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
+from rnnstream.arrays import Array, Shape, as_count, as_exact, as_lengths, read_only
 from rnnstream.engine.plan import Plan
+from rnnstream.engine.replay import Replay, form_of, is_read_in_place
 from rnnstream.graph.compile import compile_graph, frame_by_frame
 from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph.schedule import collapsed_values
@@ -22,6 +23,8 @@ from rnnstream.runner import Runner
 from rnnstream.sequences import Sequences, check_layout
 from rnnstream.state import State, StateLayout
 from rnnstream.stream import Stream
+
+MOST_REPLAYS = 256
 
 
 class Result(NamedTuple):
@@ -170,16 +173,26 @@ class Model(ABC):
         threads : int
             The most threads to use. The result does not depend on it.
         """
+        states, threads = self._state_layout, as_count("threads", threads)
+        form = form_of(x, layout) if mask is None else None
+        if replay := self._replays.get(form):
+            lengths = None if max_ts_length is None else as_lengths(max_ts_length, replay.steps, replay.rows)
+            lines = states.pack(state, replay.batch)
+            return Result(replay.run(x, lines, lengths, threads), states.unpack(lines, replay.batch is not None))
         graph, dtype = self._graph, self.dtype
         call = Sequences(graph.inputs, x, layout, self._layout, max_ts_length, mask, dtype)
-        lines = self._state_layout.pack(state, None if call.batch is None else call.rows)
+        lines = states.pack(state, None if call.batch is None else call.rows)
         results, frames = {}, call.inputs
         for port in graph.outputs:
             results[port.name], written = call.new_output(port, port.value in self._collapsed, dtype)
             frames.append(written)
-        self._plan.run(frames, lines, call.steps, call.lengths, call.mask, as_count("threads", threads))
-        y = results if len(results) > 1 else results[port.name]
-        return Result(y, self._state_layout.unpack(lines, call.batch is not None))
+        self._plan.run(frames, lines, call.steps, call.lengths, call.mask, threads)
+        y, batched = results if len(results) > 1 else results[port.name], call.batch is not None
+        if form and len(frames) == 2 and is_read_in_place(x, frames[0]):
+            if len(self._replays) >= MOST_REPLAYS:
+                self._replays.clear()
+            self._replays[form] = Replay(self._plan, frames, results[port.name], port.value in self._collapsed, batched)
+        return Result(y, states.unpack(lines, batched))
 
     def vjp(
         self,
@@ -243,6 +256,11 @@ class Model(ABC):
     @cached_property
     def _plan(self) -> Plan:
         return compile_graph(self._graph, self._precision)
+
+    @cached_property
+    def _replays(self) -> dict[Hashable, Replay]:
+        """Reading the arguments of `run` takes longer than a small model does, so it is done once for each form."""
+        return {}
 
     @cached_property
     def _runner(self) -> Runner:

@@ -19,12 +19,13 @@ class State(Mapping[str, Array]):
     The arrays are copies, which later steps do not change. With a batch, rows are their first axis.
     """
 
-    __slots__ = ("_arrays", "_origin")
+    __slots__ = ("_arrays", "_lines", "_origin")
 
     def __init__(self, arrays: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         self._arrays = {name: as_numbers(name, array) for name, array in {**(arrays or {}), **named}.items()}
         # The layout that made this state or, once it has been saved, the fingerprint of its model.
         self._origin: StateLayout | str | None = None
+        self._lines: tuple[Array, bool]  # the engine's form, in a state that a layout made
 
     def to_bytes(self) -> bytes:
         """A versioned form without pickle. It restores only into the model that it came from."""
@@ -51,7 +52,11 @@ class State(Mapping[str, Array]):
         except KeyError:
             raise KeyError(f"The state has no {name!r}; it has {list(self._arrays)}.") from None
 
-    def __getattr__(self, name: str) -> Array:
+    def __getattr__(self, name: str) -> Any:
+        if name == "_arrays" and isinstance(self._origin, StateLayout):
+            # Most final states are never read, so they are split on demand.
+            self._arrays = self._origin.split(*self._lines)
+            return self._arrays
         if name.startswith("_"):
             raise AttributeError(name)
         try:
@@ -130,10 +135,12 @@ class StateLayout:
 
     def unpack(self, lines: Array, batched: bool) -> State:
         """The result's arrays are views of `lines`, which the caller gives up."""
+        state = State.__new__(State)
+        state._origin, state._lines = self, (lines, batched)
+        return state
+
+    def split(self, lines: Array, batched: bool) -> dict[str, Array]:
         if self._order is not None:
             lines = lines[:, self._order]
         lead = (len(lines),) if batched else ()
-        state = State.__new__(State)
-        state._origin = self
-        state._arrays = {name: lines[:, at].reshape(lead + shape) for name, (at, shape) in self._parts.items()}
-        return state
+        return {name: lines[:, at].reshape(lead + shape) for name, (at, shape) in self._parts.items()}

@@ -97,6 +97,20 @@ def test_layouts_only_move_the_axes(name, layout, axes, steps):
         assert_states_close(state, expected.state, 1e-6)
 
 
+@pytest.mark.parametrize("layout", ["TNS", "NTS", "NST"])
+@pytest.mark.parametrize("name", ["stack", "bidirectional_stack", "last"])
+def test_a_call_does_not_depend_on_earlier_calls_of_its_shape(name, layout):
+    model, cube = build(name, 14, 6).model, normal(14, 14, 28)
+    lengths, start, kept = np.arange(14), model.run(cube[0, :, :14]).state, []
+    views = [cube[..., :14], cube[..., 14:], cube[::-1, :, ::2], cube[..., :14].T, cube[0, :, :14]]
+    for x in 2 * [*views, *(view.astype(dtype) for view in views for dtype in ("f8", ">f4", "i4", "i8"))]:
+        for arguments in ({}, {"max_ts_length": lengths if x.ndim == 3 else 0, "state": start}):
+            kept.append([m.run(x, layout=layout, **arguments) for m in (model, model.with_layout("TNS"))])
+    for (y, state), (fresh_y, fresh_state) in kept:
+        assert_array_equal(y, fresh_y, strict=True)
+        assert state == fresh_state
+
+
 @pytest.mark.parametrize("name", EVERY)
 def test_one_sequence_has_no_batch_axis(name):
     model, x = build(name, 4, 6).model, normal(7, 4)

@@ -40,6 +40,7 @@ cdef class Pass:
     cdef bint reverse, collapsed, distant
     cdef readonly Py_ssize_t cost, capacity
 
+    cdef Py_ssize_t block_rows(self, const Call* call) noexcept nogil
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept nogil
     cdef void run(self, Call* call, Py_ssize_t first, Py_ssize_t count, Scratch* scratch) noexcept nogil
     cdef void run_chunk(self, Call* call, Span span, Chunk* chunk, char* memory) noexcept nogil

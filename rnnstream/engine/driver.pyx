@@ -20,6 +20,10 @@ cdef enum:
     MOST_FRAMES = 96
     CACHE_SHARE = 512 * 1024
     OWN_CACHE = 1280 * 1024
+    FEW_ROWS = 6  # one tile high, and their chunk spans a cache line of a sequence whose fastest axis is time
+    # The multiply-adds in a frame below which gathering matters: for each scattered element, and among dead rows.
+    SCATTERED_COST = 600
+    RAGGED_COST = 30000
 
 
 cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
@@ -91,6 +95,22 @@ cdef class Pass:
     def __dealloc__(self):
         PyMem_Free(self.values)
         PyMem_Free(self.state_parts)
+
+    cdef Py_ssize_t block_rows(self, const Call* call) noexcept nogil:
+        """The most rows to run together. Fewer make longer chunks, which pays where gathering outweighs arithmetic."""
+        cdef Py_ssize_t index, scattered = 0
+        cdef const Sequence* sequence
+        if call.steps < 8 or self.collapsed:
+            return self.capacity
+        for index in range(self.n_values):
+            if self.values[index].role >= READ:
+                sequence = &call.sequences[self.values[index].sequence]
+                scattered += self.values[index].size * (0 < labs(sequence.time_stride) < labs(sequence.item_stride))
+        if self.cost < SCATTERED_COST * scattered:
+            return min(self.capacity, <Py_ssize_t>FEW_ROWS)
+        if self.cost < RAGGED_COST and (call.lengths or call.mask):
+            return min(self.capacity, <Py_ssize_t>(2 * FEW_ROWS))
+        return self.capacity
 
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept nogil:
         rows = min(rows, self.capacity)

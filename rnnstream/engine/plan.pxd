@@ -1,9 +1,15 @@
-from rnnstream.engine.sequence cimport Call
+cimport numpy as cnp
+from libc.stdint cimport uint8_t
+
+from rnnstream.engine.sequence cimport Call, Sequence
 from rnnstream.engine.workers cimport Scratch
 
 
 cdef enum:
     MOST_SEQUENCES = 512
+
+
+cdef int bind(Sequence* sequence, cnp.ndarray frames) except -1
 
 
 cdef class Plan:
@@ -12,6 +18,10 @@ cdef class Plan:
     cdef readonly Py_ssize_t itemsize, state_size
     cdef readonly str index_error
 
+    cdef int run_bound(
+        self, Sequence* bound, Py_ssize_t count, cnp.ndarray state, Py_ssize_t steps, const Py_ssize_t* lengths,
+        const uint8_t* mask, Py_ssize_t threads,
+    ) except -1
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1
     cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept

@@ -91,14 +91,25 @@ cdef class Plan:
         A collapsed output has one step and starts as zeros.
         """
         cdef Sequence bound[MOST_SEQUENCES]
+        cdef Py_ssize_t index, rows = state.shape[0]
+        for index in range(len(sequences)):
+            bind(&bound[index], sequences[index])
+        self.run_bound(
+            bound, len(sequences), state, steps, &lengths[0] if lengths is not None and rows else NULL,
+            &mask[0, 0] if mask is not None and rows and steps else NULL, threads,
+        )
+
+    cdef int run_bound(
+        self, Sequence* bound, Py_ssize_t count, cnp.ndarray state, Py_ssize_t steps, const Py_ssize_t* lengths,
+        const uint8_t* mask, Py_ssize_t threads,
+    ) except -1:
+        """`bound` has `count` sequences, and room for the temporaries after them."""
         cdef Call call = new_call(steps, state.shape[0], bound, rows_at(cnp.PyArray_BYTES(state), state.strides[0]))
         cdef Py_ssize_t index
         cdef cnp.npy_intp[3] shape = [0, call.rows, 0]
         cdef cnp.ndarray temporary
         cdef list held = []
-        for index in range(len(sequences)):
-            bind(&bound[index], sequences[index])
-        for index, (size, collapsed) in enumerate(self.temporaries, len(sequences)):
+        for index, (size, collapsed) in enumerate(self.temporaries, count):
             shape[0], shape[2] = 1 if collapsed else steps, size
             if collapsed:
                 temporary = cnp.PyArray_ZEROS(3, shape, cnp.PyArray_TYPE(state), False)
@@ -109,11 +120,8 @@ cdef class Plan:
                 temporary.data, 0 if collapsed else temporary.strides[0], temporary.strides[1], self.itemsize,
                 <Element>self.itemsize,
             )
-        if lengths is not None and call.rows:
-            call.lengths = &lengths[0]
-        if mask is not None and call.rows and steps:
-            call.mask = &mask[0, 0]
-        self.execute(&call, threads)
+        call.lengths, call.mask = lengths, mask
+        return self.execute(&call, threads)
 
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1:
         """If this raises, the state is as it was."""
@@ -149,7 +157,7 @@ cdef class Plan:
             passes, capacity, cost, scratch_size = length_of(stage.passes), call.rows, 0, 0
             for i in range(passes):
                 one = item_of(stage.passes, i)
-                capacity, cost = min(capacity, (<Pass>one).capacity), cost + (<Pass>one).cost
+                capacity, cost = min(capacity, (<Pass>one).block_rows(call)), cost + (<Pass>one).cost
                 scratch_size = max(scratch_size, (<Pass>one).scratch_size(call.steps, call.rows))
             work = <double>cost * call.steps * call.rows
             stage.blocks, stage.head_start = 1, 0
