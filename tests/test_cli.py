@@ -86,6 +86,7 @@ def test_every_input_format_gives_every_output_format(cli, tmp_path):
         ):
             cli("run", "m", source, "-o", name)
             assert_array_equal(read(name), expected)
+    pytest.importorskip("matplotlib")
     cli("run", "m", "x.npy", "--plot", "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

@@ -171,7 +171,7 @@ THRESHOLDS = {
     "tail": lambda b, x: b.Slice(x, [-12], [2**62], [0]),
     "far_tail": lambda b, x: b.Slice(x, [-20000], [2**62], [0]),
     "stride": lambda b, x: b.Slice(x, [0], [2**62], [0], [32]),
-    "warm_up": lambda b, x: b.Mul(x, b.Cast(b.GreaterOrEqual(steps_of(b, x), 40.0), to=1)),
+    "warm_up": lambda b, x: b.Mul(x, b.Cast(b.Greater(steps_of(b, x), 40.0), to=1)),
     "clamped": lambda b, x: b.Div(x, b.Max(length_of(b, x), 50.0)),
     "blocks": lambda b, x: b.Add(x, b.Cast(b.Div(b.Gather(b.Shape(x), 0), 50), to=1)),
     "table": lambda b, x: b.Mul(
