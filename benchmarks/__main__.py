@@ -17,6 +17,7 @@ SECTIONS = {
     "training": ("training", ()),
     "ops": ("ops", ()),
     "overheads": ("overheads", ()),
+    "scaling": ("scaling", ()),
     "sweep": ("sweep", ()),
 }
 

@@ -30,7 +30,7 @@ def test_gates_are_within_5e_7_everywhere(name):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 4e-7), ("float64", 2e-15)])
 @pytest.mark.parametrize("act", ELEMENTWISE, ids=str)
 def test_outputs_keep_their_relative_accuracy(act, dtype, tolerance):
-    x = np.append(GRID, np.nan)
+    x = np.concatenate([GRID, [np.nan]])
     y = rs.Dense([[1]], act=rs.Activation(*act), dtype=dtype).run(x[:, None]).y[:, 0]
     # Those two cancel near their zero.
     floor = tolerance if act[0] in ("affine", "hard_sigmoid") else 1e-37

@@ -28,6 +28,7 @@ def test_the_forecaster_beats_repeating_the_last_sample():
 
 
 def test_voice_detection():
+    pytest.importorskip("onnx")
     out = example(
         "voice_detection.py",
         shared("models", "silero-vad", "silero_vad.onnx"),
@@ -38,6 +39,7 @@ def test_voice_detection():
 
 
 def test_denoising(tmp_path):
+    pytest.importorskip("onnx")
     golden = np.load(shared("models", "dtln", "golden.npz"))
     soundfile.write(tmp_path / "noisy.wav", golden["noisy"], 16000, "FLOAT")
     example(

@@ -16,7 +16,8 @@ def evident_pairs(tracer: Tracer, inputs: Mapping[str, Array], outputs: Mapping[
     """
     # (new state, old state, whether that is in the same order or only somewhere among them)
     links: list[tuple[Array, Array, bool]] = []
-    matcher, results = Matcher(tracer, tracer.ops), set().union(*map(values_in, outputs.values()))
+    output_values = {name: values_in(addresses) for name, addresses in outputs.items()}
+    matcher, results = Matcher(tracer, tracer.ops), set().union(*output_values.values())
     for op in tracer.ops:
         if op.kind == "scan":
             parts = 2 if op.options["cell"] == "lstm" else 1
@@ -27,12 +28,16 @@ def evident_pairs(tracer: Tracer, inputs: Mapping[str, Array], outputs: Mapping[
                 (new, cell.sources if old is None else old, old is not None)
                 for new, old in zip(cell.new, cell.old, strict=True)
             ]
-    pairs = [
-        (source, target)
-        for source, old in inputs.items()
-        for target, new in outputs.items()
-        if old.shape == new.shape and _feeds_back(old.reshape(-1), new.reshape(-1) & PLACE, links)
-    ]
+    pairs, link_sources = [], [values_in(predecessor) for _, predecessor, _ in links]
+    for source, old in inputs.items():
+        # Comparing sets of values first spares a deep model from comparing every input, output and link.
+        own = values_in(old)
+        near = [link for link, values in zip(links, link_sources, strict=True) if values & own]
+        reach = own.union(*(values_in(successor) for successor, _, _ in near))
+        for target, new in outputs.items():
+            is_near = old.shape == new.shape and reach & output_values[target]
+            if is_near and _feeds_back(old.reshape(-1), new.reshape(-1) & PLACE, near):
+                pairs.append((source, target))
     sources, targets = [source for source, _ in pairs], [target for _, target in pairs]
     return {source: target for source, target in pairs if sources.count(source) == targets.count(target) == 1}
 
