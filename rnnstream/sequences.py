@@ -107,7 +107,8 @@ class Sequences:
     def _axes_of(self, port: Port) -> tuple[int, int | None]:
         if self.as_in_file and port.time_axis is not None:
             if port.batch_axis is None and self.rows != 1:
-                return port.time_axis + 1, 0
+                # The file folds the batch into its time axis, so keep the input's order of the two.
+                return (port.time_axis, port.time_axis + 1) if self.time == 0 else (port.time_axis + 1, 0)
             return port.time_axis, port.batch_axis
         return self.time, self.batch
 

@@ -46,6 +46,12 @@ class State(Mapping[str, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._arrays, self._fingerprint())
 
+    def __copy__(self) -> "State":
+        return _restored(self._arrays, self._origin)
+
+    def __deepcopy__(self, memo: object) -> "State":
+        return _restored({name: array.copy() for name, array in self._arrays.items()}, self._origin)
+
     def __getitem__(self, name: str) -> Array:
         try:
             return self._arrays[name]
@@ -79,9 +85,9 @@ class State(Mapping[str, Array]):
         return f"State({', '.join(f'{name}: {array.shape}' for name, array in self._arrays.items())})"
 
 
-def _restored(arrays: dict[str, Array], fingerprint: str | None) -> State:
+def _restored(arrays: dict[str, Array], origin: "StateLayout | str | None") -> State:
     state = State(arrays)
-    state._origin = fingerprint
+    state._origin = origin
     return state
 
 

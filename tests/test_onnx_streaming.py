@@ -97,6 +97,9 @@ def sequence_model(kind, steps="T", batch="B"):
         x = b.Conv(b.Relu(x), b.random(3, 1, 2), group=3, pads=[1, 0])
     elif kind == "chomp":
         x = b.Add(x, b.Slice(b.Conv(x, b.random(3, 3, 3), pads=[4, 4], dilations=[2]), [0], [-4], [2]))
+    elif kind == "gated":
+        x = b.Conv(x, b.random(3, 3, 3), pads=[2, 2])
+        x = b.Slice(b.Mul(b.Tanh(x), b.Sigmoid(x)), [0], [-2], [2])
     elif kind == "difference":
         x = b.Sub(x, b.Slice(b.Pad(x, [0, 0, 30, 0, 0, 0]), [0], [-30], [2]))
     elif kind == "same":
@@ -118,7 +121,7 @@ def sequence_model(kind, steps="T", batch="B"):
 
 
 @pytest.mark.parametrize("baked", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "causal", "chomp", "difference"])
+@pytest.mark.parametrize("kind", ["plain", "causal", "chomp", "gated", "difference"])
 def test_time_axis_makes_a_causal_export_stream(tmp_path, kind, baked):
     b, y = sequence_model(kind)
     x = normal(3, 70, 3)
@@ -170,6 +173,8 @@ THRESHOLDS = {
     "head": lambda b, x: b.Slice(x, [0], [64], [0]),
     "tail": lambda b, x: b.Slice(x, [-12], [2**62], [0]),
     "far_tail": lambda b, x: b.Slice(x, [-20000], [2**62], [0]),
+    "counted_tail": lambda b, x: b.Slice(x, b.Sub(b.Shape(x, end=1), [20]), [2**62], [0]),
+    "last_even": lambda b, x: b.Gather(b.Slice(x, [0], [2**62], [0], [2]), [-1]),
     "stride": lambda b, x: b.Slice(x, [0], [2**62], [0], [32]),
     "warm_up": lambda b, x: b.Mul(x, b.Cast(b.Greater(steps_of(b, x), 40.0), to=1)),
     "clamped": lambda b, x: b.Div(x, b.Max(length_of(b, x), 50.0)),
@@ -191,16 +196,37 @@ def test_a_threshold_on_the_length_is_seen_however_far_it_lies(tmp_path, kind):
     assert model.why_not_stream()
 
 
-@pytest.mark.parametrize(
-    "mix", [lambda b, y: b.Sub(y, b.ReduceMean(y, [0])), lambda b, y: b.Div(y, length_of(b, y))], ids=["mean", "count"]
-)
+MIXING = {
+    "mean": lambda b, y: b.Sub(y, b.ReduceMean(y, [0])),
+    "count": lambda b, y: b.Div(y, length_of(b, y)),
+    "distant_floor": lambda b, y: b.Max(y, b.Sub(b.ReduceMax(y), 80.0)),
+}
+
+
+@pytest.mark.parametrize("mix", MIXING)
 def test_rows_that_affect_each_other_need_a_fixed_batch(tmp_path, mix):
     b, y = sequence_model("plain")
-    path = b.save(tmp_path, y=mix(b, y))
+    path = b.save(tmp_path, y=MIXING[mix](b, y))
     message, model = follow_advice(path, time_axis=1)
     assert "rows of a batch affect each other" in message
     for rows, fixed in ((1, model), (3, rs.load(path, time_axis=1, shapes={"x": (3, 5, 3)}))):
         assert_outputs(fixed.run(normal(rows, 20, 3)).y, expected(path, x=normal(rows, 20, 3)))
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_a_batch_folded_into_time_is_a_reshape_away(tmp_path, time_axis):
+    b = Builder()
+    order = [time_axis, 1 - time_axis, 2]
+    y = b.cell("GRU", b.Transpose(b.input("x", [["T", "B", 3][axis] for axis in order]), perm=order), 3, 4)[0]
+    path, x = b.save(tmp_path, y=b.Reshape(b.Transpose(b.Squeeze(y, [1]), perm=order), [-1, 4])), normal(5, 6, 3)
+    assert_outputs(rs.load(path, time_axis=time_axis).run(x).y.reshape(-1, 4), expected(path, x=x))
+
+
+def test_an_input_without_time_is_not_taken_for_a_sequence(tmp_path):
+    b = Builder()
+    y = b.Add(b.input("x", ["B", "T", 4]), b.Unsqueeze(b.input("speaker", ["B", 4]), [1]))
+    with pytest.raises(ValueError, match="'speaker' has a fixed size along time_axis"):
+        rs.load(b.save(tmp_path, y=y), time_axis=1)
 
 
 @pytest.mark.parametrize("axis", [0, 2])

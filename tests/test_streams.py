@@ -220,3 +220,10 @@ def test_decay_leaves_no_subnormals_and_the_float_mode_as_it_was():
     assert_allclose(y[:50], reference.rnn(np.eye(3), decay, act=lambda v: v)(x[:50], {"y": np.zeros(3)})[0], rtol=1e-5)
     assert not stream.state.y.any()
     assert np.float32(1e-38) / np.float32(4) > 0
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copied_state_survives_a_change_of_weights(duplicate):
+    model, x = rs.GRU.random(2, 3), normal(4, 2)
+    state, trained = model.run(x).state, model.with_weights({"bias": np.ones(9)})
+    assert trained.run(x, duplicate(state)).state == trained.run(x, state).state

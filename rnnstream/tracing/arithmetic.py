@@ -16,6 +16,7 @@ from rnnstream.limits import LARGEST_VOCABULARY, check_limit
 from rnnstream.tracing.tracer import (
     PLACE,
     TIME_SHIFT,
+    UNKNOWABLE,
     ZERO,
     Memory,
     NotFrameWiseError,
@@ -75,7 +76,10 @@ def apply(tracer: Tracer, formula: Formula | str, *operands: Operand) -> Tensor:
     lead = max(range(len(operands)), key=lambda k: (isinstance(operands[k], Tensor), lifted[k].size))
     order = memory_order(spread[lead])
     columns = [addresses.transpose(order).reshape(-1, 1) for addresses in spread]
-    (result,) = tracer.emit("elementwise", columns, [1], formula=formula)
+    # What lies past the end of the sequence stays unknown, for the graph to cut off later.
+    known = np.minimum.reduce(columns)[:, 0] != UNKNOWABLE
+    result = np.full((len(known), 1), UNKNOWABLE, np.int64)
+    (result[known],) = tracer.emit("elementwise", [column[known] for column in columns], [1], formula=formula)
     return Tensor(result.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)))
 
 

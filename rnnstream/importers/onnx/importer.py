@@ -70,7 +70,13 @@ def _check_rows_apart(source: "Source", model: Model) -> None:
     steps = model.example_steps if isinstance(model, WindowModel) else signature.declared_steps or SHORTEST_PROBE
     shapes = {p.name: signature.shape_at(p.name, steps, p.batch_axis) for p in ports}
     rng = np.random.default_rng(0)
-    x = {name: rng.random(shape).round(0 if signature.is_integer(name) else 6) for name, shape in shapes.items()}
+    x = {name: rng.random(shape) for name, shape in shapes.items()}
+    for port in ports:
+        if signature.is_integer(port.name):
+            x[port.name] = x[port.name].round()
+        else:
+            # NaN shows in all that it touches, even through a maximum or a threshold.
+            np.moveaxis(x[port.name], port.batch_axis or 0, 0)[1] = np.nan
     try:
         wide = Source(
             source.model, Signature(source.model.graph, replace(request, shapes={**request.shapes, **shapes}))
@@ -80,12 +86,11 @@ def _check_rows_apart(source: "Source", model: Model) -> None:
         return  # the file has no batch of two
     apart = model.run(x).y
     for name in model.outputs:
-        a, b = (y[name] if isinstance(y, dict) else y for y in (apart, together))
-        if a.shape != b.shape:
-            a, b = np.sort(a, None), np.sort(b, None)  # the file folds the batch into another axis
-        if a.size != b.size or not np.allclose(a, b, 1e-2, 1e-3 * np.abs(np.nan_to_num(b)).max(initial=0), True):
+        a, b = (np.ravel(y[name] if isinstance(y, dict) else y) for y in (apart, together))
+        finite = np.isfinite(a)
+        if a.size != b.size or not np.allclose(a[finite], b[finite], 0, 1e-3 * np.abs(a[finite]).max(initial=0)):
             single = {name: signature.shape_at(name, steps) for name in shapes}
-            problem = f"The rows of a batch affect each other in {name!r}, so the batch size must be fixed."
+            problem = f"The rows of a batch affect each other or interleave in {name!r}, so its size must be fixed."
             request.refuse(problem, {"shapes": {**request.shapes, **single}})
 
 
@@ -236,7 +241,7 @@ class Source:
         steps, declared = SHORTEST_PROBE, self.signature.declared_steps
         while True:
             try:
-                trace, longer = self.trace(steps), self.trace(steps + 2)
+                trace, longer = self.trace(steps), self.trace(steps + 1)
                 self.check_memory(trace)
                 check_no_thresholds(trace.visits, longer.visits, steps)
                 graph = self.lowered(trace, self.ports())

@@ -23,7 +23,7 @@ class Visit(NamedTuple):
 
 
 def check_no_thresholds(short: Sequence[Visit], long: Sequence[Visit], steps: int) -> None:
-    """`short` and `long` are traces of `steps` steps and of a few more."""
+    """`short` and `long` are traces of `steps` steps and of one more."""
     for (node, first), (other, second) in zip(short, long, strict=False):
         if node.output != other.output:
             raise NotFrameWiseError("its branches depend on the length of the sequence")
@@ -60,8 +60,10 @@ def _check_slice(node: NodeProto, first: list[Any], second: list[Any], steps: in
 
     ours, theirs = settings(first), settings(second)
     for index, axis in enumerate(ours.pop("axes", range(len(ours["starts"])))):
-        size = first[0].shape[axis]
-        for name, bounds in ours.items():
-            is_fixed, reach = bounds[index] == theirs[name][index], abs(bounds[index])
-            if size != second[0].shape[axis] and is_fixed and size <= reach < ENDLESS:
-                raise TooShortError(label(node), steps + reach - size + 3)
+        sizes = first[0].shape[axis], second[0].shape[axis]
+        for name in ours:
+            bounds = ours[name][index], theirs[name][index]
+            # A bound changes its meaning at the length where it crosses 0, or an end of the axis.
+            for now, next_ in bounds, [size - abs(bound) for size, bound in zip(sizes, bounds, strict=True)]:
+                if now != next_ and now * (next_ - now) <= 0 and abs(bounds[0]) < ENDLESS:
+                    raise TooShortError(label(node), steps + abs(now) + 3)

@@ -121,6 +121,14 @@ class Signature:
                     {"constants": {**self.request.constants, name: Blank()}},
                 )
             axes[name] = int(axis) % rank
+        lengths = {name: shape[axis] for name, axis in axes.items() if (shape := declared_shape(self.inputs[name]))}
+        fixed = [name for name, length in lengths.items() if isinstance(length, int)]
+        if 0 < len(fixed) < len(lengths):
+            self.request.refuse(
+                f"Input {fixed[0]!r} has a fixed size along time_axis, where another input has any length. "
+                "An input without time must be state or constant.",
+                {"constants": {**self.request.constants, fixed[0]: Blank()}},
+            )
         return axes
 
     def _shapes(self) -> dict[str, Shape]:
