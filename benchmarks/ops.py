@@ -15,15 +15,16 @@ SEQUENCE_SHAPES = [(1, 1, 16, 16), (5, 3, 33, 65), (8, 2, 512, 512), (200, 1, 12
 
 def torch_call(case: Case, backward: bool, single_step: bool) -> Call:
     x = torch.from_numpy(case.x)
-    module, forward = case.module, lambda: case.torch_forward(x)
+    module, forward, inputs = case.module, lambda: case.torch_forward(x), [x]
     if single_step and case.cell != "SRU":
         module, x = getattr(torch.nn, case.cell + "Cell")(case.inputs, case.hidden, dtype=x.dtype), x[0]
         state = torch.zeros(case.batch, case.hidden, dtype=x.dtype)
+        inputs = [x, state]  # our op returns the state's gradient too
         forward = (lambda: module(x, (state, state))[0]) if case.cell == "LSTM" else (lambda: module(x, state))
     if not backward:
         return forward
-    x.requires_grad_()
-    dy, targets = torch.ones_like(forward()), [x, *module.parameters()]
+    targets = [*(tensor.requires_grad_() for tensor in inputs), *module.parameters()]
+    dy = torch.ones_like(forward())
     return lambda: torch.autograd.grad(forward(), targets, dy)
 
 

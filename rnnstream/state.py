@@ -1,6 +1,5 @@
 """A model's state as users see it, and its flat form in the engine."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -110,6 +109,8 @@ class StateLayout:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart by their weights and state, whatever their precision."""
+        import hashlib  # slow to import, and most programs never need it
+
         digest = hashlib.sha256(repr([(name, shape) for name, (_, shape) in self._parts.items()]).encode())
         for _, array in sorted(self._weights.items()):
             digest.update(np.ascontiguousarray(array, "<f4").data)

@@ -34,11 +34,41 @@ cdef inline Py_ssize_t place_of(Py_ssize_t strip, Py_ssize_t k, Py_ssize_t strip
     return (first * depth + k * min(<Py_ssize_t>PANEL, strips - first) + strip - first) * LANES
 
 
+cdef inline void transpose(vec* square) noexcept nogil:
+    cdef int level, i, run
+    cdef vec upper, lower
+    for level in range(4):
+        run = 1 << level
+        for i in range(LANES):
+            if run < LANES and not i & run:
+                upper, lower = square[i], square[i + run]
+                square[i] = pick(lanes_with(run), swap_lanes(lower, run), upper)
+                square[i + run] = pick(lanes_with(run), lower, swap_lanes(upper, run))
+
+
+cdef void pack_columns(const Packed* w, Rows columns) noexcept nogil:
+    """Pack a matrix whose columns are contiguous, as PyTorch's are, and ours are on the way back."""
+    cdef Py_ssize_t strip, k, i, n, strips = strips_of(w), depth = w.depth
+    cdef vec square[LANES]
+    for strip in range(strips):
+        n = w.width - strip * LANES
+        for k from 0 <= k < depth by LANES:
+            for i in range(LANES):
+                square[i] = get(row_of(columns, strip * LANES + i) + k, depth - k) if i < n else splat(0)
+            transpose(square)
+            for i in range(LANES):
+                if k + i < depth:
+                    store(<real*>w.data + place_of(strip, k + i, strips, depth), square[i])
+
+
 cdef void pack(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept nogil:
     cdef Py_ssize_t first, strip, k, i, n, strips = strips_of(w)
     cdef real* target
     cdef const char* column
-    # A band of rows at a time, so that a transposed source is read in whole cache lines.
+    if source.stride == <Py_ssize_t>sizeof(real) != item_stride:
+        pack_columns(w, rows_at(source.data, item_stride))
+        return
+    # A band of rows at a time, so that both sides move whole cache lines.
     for first in range(0, w.depth, 16):
         for strip in range(strips):
             n = min(<Py_ssize_t>LANES, w.width - strip * LANES)

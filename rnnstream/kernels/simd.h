@@ -60,7 +60,14 @@ PRIMITIVE bits less(vec a, vec b) { return (bits)(a < b); }
 PRIMITIVE bits equal(vec a, vec b) { return (bits)(a == b); }
 PRIMITIVE vec pick(bits m, vec a, vec b) { return (vec)((m & (bits)a) | (~m & (bits)b)); }
 PRIMITIVE vec magnitude(vec v) { return (vec)((bits)v & ~(bits)splat(-0.0)); }
+static const whole LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+PRIMITIVE bits lane_numbers(void) { return (bits)load((const real *)LANE_NUMBERS); }
+PRIMITIVE bits lanes_with(int bit) { return (bits)((lane_numbers() & bit) != 0); }
+#if defined(__clang__)
 PRIMITIVE vec swap_lanes(vec v, int distance) { vec w; for (int i = 0; i < LANES; i++) w[i] = v[i ^ distance]; return w; }
+#else
+PRIMITIVE vec swap_lanes(vec v, int distance) { return __builtin_shuffle(v, lane_numbers() ^ distance); }
+#endif
 /* int16 products: each 32-bit lane holds two int16 factors, or one sum. */
 PRIMITIVE ints splat_pair(const real *p) { return *(const aliased_int *)p - (ints){0}; }
 PRIMITIVE ints as_ints(vec v) { return (ints)v; }

@@ -28,6 +28,7 @@ cdef extern from "simd.h" nogil:
     vec root(vec v)
     vec muladd(vec a, vec b, vec c)
     vec swap_lanes(vec v, int distance)
+    bits lanes_with(int bit)
     ints splat_pair(const real* p)
     ints as_ints(vec v)
     ints dot_pairs(ints a, ints b, ints total)

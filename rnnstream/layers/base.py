@@ -25,7 +25,8 @@ class Signal(NamedTuple):
     repeat: bool = True  # whether a cell that skips such a frame repeats its output, or outputs zero
 
 
-def uniform(rng: np.random.Generator, fan: int, *shape: int) -> Array:
+# The annotation is quoted because numpy.random is slow to import.
+def uniform(rng: "np.random.Generator", fan: int, *shape: int) -> Array:
     """Weights drawn as PyTorch draws them."""
     bound = as_count("A layer's size", fan) ** -0.5
     return rng.uniform(-bound, bound, shape)
