@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 import rnnstream as rs
-from benchmarks.timing import peak_rate
+from benchmarks.timing import peak, race
 
 # Each section's module, and the arguments of its main().
 SECTIONS = {
@@ -31,7 +31,7 @@ if unknown := set(arguments.sections) - SECTIONS.keys():
     parser.error(f"no such section: {', '.join(unknown)}")
 rs.show_config()
 print("peers:    ", ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "torch")))
-print(f"peak:      {2e-3 * peak_rate():.0f} GFLOP/s in float32 on one core")
+print(f"peak:      {2e-3 * peak() / race({'peak': peak})['peak']:.0f} GFLOP/s in float32 on one core")
 for section in arguments.sections or SECTIONS:
     module, section_arguments = SECTIONS[section]
     import_module(f"benchmarks.{module}").main(*section_arguments)

@@ -12,7 +12,7 @@ import torch
 import rnnstream as rs
 from benchmarks.cases import Case
 from benchmarks.peers import agreeing
-from benchmarks.timing import Call, header, number, peak_rate, race, ratio, row
+from benchmarks.timing import Call, header, number, peak, race, ratio, row
 
 CELLS = ("LSTM", "GRU", "SRU", "RNN")
 PEERS = ("ORT", "OpenVINO", "PyTorch")
@@ -90,7 +90,7 @@ def main(odd: bool = False) -> None:
     header(f"Layers{' at odd sizes' * odd}, microseconds", *columns, "int16", "Ratio (goal)")
     for (spec, case), on_blas in zip(cases, blas_times(odd), strict=True):
         call, y = our_call(spec.interface, case, case.model)
-        calls = {"ours": call, **agreeing(case.peers(), y)}
+        calls = {"ours": call, "peak": peak, **agreeing(case.peers(), y)}
         if spec.int16_goal or odd:
             calls["int16"], rounded = our_call(spec.interface, case, case.model.with_precision("int16"))
             np.testing.assert_allclose(rounded, y, atol=2e-3)
@@ -101,7 +101,7 @@ def main(odd: bool = False) -> None:
             *(case.cell, spec.interface, str(case)),
             *(number(times[name]) for name in (*PEERS, "ours")),
             ratio(best / times["ours"], spec.goal if has_goals else None),
-            f"{case.multiply_adds / times['ours'] / peak_rate():.0%}",
+            f"{case.multiply_adds / times['ours'] / (peak() / times['peak']):.0%}",
             number(on_blas),
             number(times.get("int16")),
             ratio(best / times["int16"], spec.int16_goal if has_goals else None) if "int16" in times else "",

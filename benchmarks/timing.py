@@ -4,7 +4,6 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
 from itertools import repeat
 
 from rnnstream.kernels.table import multiply_adds
@@ -37,11 +36,9 @@ def race(calls: Mapping[str, Call], rounds: int = 9, turn: float = 0.015) -> dic
     return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
 
 
-@cache
-def peak_rate() -> float:
-    """Float32 multiply-adds per microsecond on one core, with no memory traffic."""
-    rounds = 1_000_000
-    return multiply_adds(rounds) / race({"peak": lambda: multiply_adds(rounds)})["peak"]
+def peak() -> float:
+    """Run float32 multiply-adds with no memory traffic, and return how many. A shared core's rate drifts."""
+    return multiply_adds(100_000)
 
 
 def number(value: float | None) -> str:

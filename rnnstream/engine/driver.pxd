@@ -48,4 +48,4 @@ cdef class Pass:
         self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
     ) noexcept nogil
     cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil
-    cdef void clear_outputs(self, const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil
+    cdef void clear_outputs(self, const Call* call, Py_ssize_t first, Py_ssize_t steps, Py_ssize_t row) noexcept nogil

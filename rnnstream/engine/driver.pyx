@@ -120,7 +120,7 @@ cdef class Pass:
     cdef void run(self, Call* call, Py_ssize_t first, Py_ssize_t count, Scratch* scratch) noexcept nogil:
         """Run `count` rows, at most `capacity`, from row `first` on."""
         cdef bint ragged = not self.collapsed and (call.lengths or call.mask)
-        cdef Py_ssize_t row, t, longest, left = 1 if self.collapsed else call.steps
+        cdef Py_ssize_t row, longest, left = 1 if self.collapsed else call.steps
         cdef Py_ssize_t* live = <Py_ssize_t*>scratch.data
         cdef Span span = Span(left - 1 if self.reverse else 0, -1 if self.reverse else 1, live, True)
         cdef Chunk chunk
@@ -145,8 +145,7 @@ cdef class Pass:
             if chunk.rows < count:
                 for row in range(first, first + count):
                     if not is_live(call, span.time, row):
-                        for t in range(chunk.steps):
-                            self.clear_outputs(call, span.time + t * span.direction, row)
+                        self.clear_outputs(call, span.time - self.reverse * (chunk.steps - 1), chunk.steps, row)
             span.time += chunk.steps * span.direction
             left -= chunk.steps
         if chunk.failed:
@@ -237,17 +236,18 @@ cdef class Pass:
                 ours = from_byte(from_row(chunk.state, row), part.offset * self.itemsize)
                 self.kernels.copy(theirs if inward else ours, ours if inward else theirs, 1, part.size)
 
-    cdef void clear_outputs(self, const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
-        cdef Py_ssize_t index
+    cdef void clear_outputs(self, const Call* call, Py_ssize_t first, Py_ssize_t steps, Py_ssize_t row) noexcept nogil:
+        cdef Py_ssize_t index, t, size = self.itemsize
         cdef const Value* value
         cdef const Sequence* sequence
-        cdef Rows items
         for index in range(self.n_values):
             value = &self.values[index]
             if value.role == WRITE:
                 sequence = &call.sequences[value.sequence]
-                items = rows_at(frame_at(sequence, t, row), sequence.item_stride)
-                if items.stride == self.itemsize:
-                    clear_rows(items, 1, value.size * self.itemsize)
+                if sequence.item_stride == size:
+                    clear_rows(rows_at(frame_at(sequence, first, row), sequence.time_stride), steps, value.size * size)
+                elif sequence.time_stride == size:
+                    clear_rows(rows_at(frame_at(sequence, first, row), sequence.item_stride), value.size, steps * size)
                 else:
-                    clear_rows(items, value.size, self.itemsize)
+                    for t in range(first, first + steps):
+                        clear_rows(rows_at(frame_at(sequence, t, row), sequence.item_stride), value.size, size)
