@@ -15,6 +15,7 @@ cdef enum:
     LARGEST_CALL = 458752
     # Below this many rows, gemm's fixed cost exceeds a gemv for each.
     FEWEST_GEMM_ROWS = 4
+    CACHED_CALL = 32768  # weights that stay in cache from one row's gemv to the next
     MOST_ROWS = 256  # of the result, in one call
     FEWEST_COLUMNS = 64
     BAND = 256  # columns of a weight gradient in one task
@@ -53,13 +54,15 @@ cdef void gemm(const Gemm* g) noexcept nogil:
     """All three sizes are at least 1."""
     cdef bint overlapping = not g.a.transposed and g.a.lines.stride < g.k * g.itemsize
     cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>MOST_ROWS)
-    cdef Py_ssize_t columns = min(g.n, <Py_ssize_t>(FEWEST_COLUMNS if rows > 1 else 4096))
-    cdef Py_ssize_t depth = min(g.k, LARGEST_CALL // (rows * columns))
+    cdef bint rereads = rows == 1 < g.m
+    cdef Py_ssize_t largest = CACHED_CALL if rereads else LARGEST_CALL
+    cdef Py_ssize_t columns = min(g.n, FEWEST_COLUMNS if rows > 1 else 32 if rereads and g.b.transposed else 4096)
+    cdef Py_ssize_t depth = min(g.k, largest // (rows * columns))
     cdef char* a
     cdef char* b
     cdef char* c
     cdef int m_part, n_part, k_part
-    columns = min(g.n, LARGEST_CALL // (rows * depth) // 16 * 16) if columns < g.n else columns
+    columns = min(g.n, largest // (rows * depth) // 16 * 16) if columns < g.n else columns
     for k from 0 <= k < g.k by depth:
         for j from 0 <= j < g.n by columns:
             for i from 0 <= i < g.m by rows:
