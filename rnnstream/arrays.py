@@ -18,6 +18,8 @@ _READABLE = frozenset({FLOAT32, FLOAT64, np.dtype(np.int64)})
 def as_numbers(name: str, value: Any) -> Array:
     """Return `value` as an array of real numbers or booleans, without a copy where possible."""
     if type(value) is not np.ndarray:
+        if isinstance(value, (bytes, bytearray)):
+            raise TypeError(f"{name} must be numbers, not raw bytes. Decode them first, as with numpy.frombuffer.")
         try:
             # A tensor that records gradients refuses to convert until it is detached.
             value = np.asarray(value.detach() if hasattr(value, "detach") else value)

@@ -22,8 +22,6 @@ class Framer:
 
     def push(self, samples: Any) -> Array:
         """Take any number of samples, and return the frames that they complete, as (frames, size)."""
-        if isinstance(samples, bytes | bytearray):
-            raise TypeError("samples must be numbers, not raw bytes. Decode them first, as with numpy.frombuffer.")
         packet = as_numbers("samples", samples)
         if packet.ndim != 1:
             raise ValueError(f"samples must be one channel, of shape (count,), got {packet.shape}.")
