@@ -14,6 +14,3 @@ cdef class Stream:
 
     cdef int claim(self) except -1
     cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask)
-
-
-cdef cnp.ndarray aligned_copy(cnp.ndarray lines)

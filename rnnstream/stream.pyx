@@ -5,6 +5,7 @@ from rnnstream.arrays import as_count, as_numbers
 
 cimport cython
 
+from rnnstream.engine.matrix cimport aligned_bytes
 from rnnstream.engine.sequence cimport Call, new_call
 from rnnstream.kernels.table cimport release, rows_at, try_claim
 from rnnstream.runner cimport ANY_STEPS, ONE_FRAME, UNBATCHED
@@ -12,10 +13,8 @@ from rnnstream.runner cimport ANY_STEPS, ONE_FRAME, UNBATCHED
 cnp.import_array()
 
 
-cdef cnp.ndarray aligned_copy(cnp.ndarray lines):
-    """A copy that starts on a cache line."""
-    cdef cnp.ndarray memory = np.empty(lines.nbytes + 64, np.uint8)
-    copy = np.ndarray((<object>lines).shape, lines.dtype, memory, -<size_t>memory.data & 63)
+cdef cnp.ndarray aligned_copy(lines):
+    copy = np.ndarray(lines.shape, lines.dtype, aligned_bytes(lines.nbytes))
     copy[...] = lines
     return copy
 

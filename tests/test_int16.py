@@ -38,7 +38,7 @@ def test_no_input_overflows(depth, scale):
     w, x = np.tile(rows.T, 60) / depth / 2, (scale * rows).astype(np.float32)
     y = rs.Dense(w, dtype="int16").run(x).y
     bound = np.outer(np.linalg.norm(x.astype(float), axis=1), np.linalg.norm(w, axis=0))
-    assert (abs(y - x.astype(float) @ w) <= 2e-3 * bound + 1e-18).all()
+    assert (abs(y - x.astype(float) @ w) <= 2e-3 * bound + 1e-36).all()
     if not scale:
         assert_array_equal(y, 0)
 
@@ -51,3 +51,22 @@ def test_error_does_not_grow_over_a_million_steps():
     for _ in range(999):
         last = stream.process(x)
     assert abs(last - exact)[500:].max() < 2 * abs(first - exact)[500:].max() < 1e-3
+
+
+def test_features_in_raw_units_are_as_good_as_scaled_ones():
+    """Pascals beside hundredths, with their scaling folded into the weights."""
+    layer, scaled = rs.LSTM.random(32, 64), normal(200, 32)
+    spread, mean = np.r_[500, 0.01, np.ones(30)], np.r_[101_325, np.zeros(31)]
+    w_x = layer.weights["w_x"] / spread[:, None]
+    raw = layer.with_weights({"w_x": w_x, "bias": layer.weights["bias"] - mean @ w_x})
+    assert_allclose(raw.with_precision("int16").run(scaled * spread + mean).y, layer.run(scaled).y, atol=0.02)
+
+
+@pytest.mark.parametrize("units", ["rows", "features"])
+@pytest.mark.parametrize("size", [1e-30, 1e-20, 1e-15, 1e-14, 1e-10, 1, 1e20])
+def test_the_relative_error_does_not_depend_on_the_units(size, units):
+    w, x = normal(100, 128), normal(9, 100, seed=1)
+    w[7] = 0
+    spread = np.logspace(-5, 5, 100) if units == "features" else np.ones(100)
+    y = rs.Dense(w / spread[:, None], dtype="int16").run(x * spread * size).y
+    assert_allclose(y / size, x @ w, atol=3e-4 * abs(x @ w).max())

@@ -1,3 +1,5 @@
+cimport numpy as cnp
+
 from rnnstream.engine.gemm cimport Factor, GemmFunction
 from rnnstream.kernels.table cimport Kernels, Packed, Rows
 
@@ -23,5 +25,6 @@ cdef class Matrix:
     cdef void add_product_by_slices(self, Rows a, Py_ssize_t count, Rows start, Rows out, char* memory) noexcept nogil
 
 
+cdef cnp.ndarray aligned_bytes(Py_ssize_t size)
 cdef GemmFunction blas_gemm() except NULL
 cdef Py_ssize_t packed_size(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil

@@ -38,17 +38,32 @@ cdef bint worth_rounding(Py_ssize_t depth, Py_ssize_t width) noexcept:
     return depth >= 32 and width >= 96 and depth * width >= 8192
 
 
-def round_to_int16(w):
-    """Return the rows of `w` as int16 pairs in float32's clothing, and each column's scale.
+cdef cnp.ndarray aligned_bytes(Py_ssize_t size):
+    """Memory that starts on a cache line."""
+    cdef cnp.ndarray memory = np.empty(size + 64, np.uint8)
+    cdef cnp.npy_intp length = size
+    aligned = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, memory.data + (-<size_t>memory.data & 63))
+    cnp.set_array_base(aligned, memory)
+    return aligned
 
-    No element passes 32767, and no column's norm 2^16.
+
+def round_to_int16(w):
+    """Return the rows of `w` as int16 pairs in float32's clothing, each column's scale, and each row's gain.
+
+    A row's gain moves its size over to the input, where it cancels the feature's units: inputs are then
+    rounded by how much they matter. No element passes 32767, and no column's norm 2^16.
     """
-    w = np.pad(w.astype(np.float64), ((0, len(w) % 2), (0, 0)))
+    w = w.astype(np.float64)
+    sizes = np.sqrt(np.mean(np.where(np.isfinite(w), w, 1) ** 2, axis=1))
+    # Zeros follow, so that the kernel can load whole vectors.
+    gains = aligned_bytes(4 * len(w) + 64).view(np.float32)
+    gains[:len(w)], gains[len(w):] = sizes, 0
+    w = np.pad(w / np.maximum(gains[:len(w), None], 1e-37), ((0, len(w) % 2), (0, 0)))
     scales = np.maximum(np.abs(w).max(0) / 32767, np.linalg.norm(w, axis=0) / (65500 - 0.5 * len(w) ** 0.5))
     scales = np.maximum(scales, 1e-37).astype(np.float32)
     with np.errstate(invalid="ignore"):
         rounded = np.rint(np.clip(w / scales, -32767, 32767)).astype(np.int16)
-    return np.stack([rounded[0::2], rounded[1::2]], -1).view(np.float32)[..., 0], scales
+    return np.stack([rounded[0::2], rounded[1::2]], -1).view(np.float32)[..., 0], scales, gains
 
 
 @cython.final
@@ -60,7 +75,7 @@ cdef class Matrix:
     """
 
     def __init__(self, cnp.ndarray w not None, cnp.ndarray bias, str form):
-        cdef cnp.ndarray scales = None, memory
+        cdef cnp.ndarray scales = None, gains = None, memory
         self.depth, self.width, self.itemsize = w.shape[0], w.shape[1], cnp.PyArray_ITEMSIZE(w)
         self.kernels = kernels_for(self.itemsize)
         self.bias = no_rows() if bias is None else rows_at(cnp.PyArray_BYTES(bias), 0)
@@ -75,16 +90,16 @@ cdef class Matrix:
                 self.staging_size = packed_size(self.kernels, self.depth, SLICE)
             return
         if form == "int16" and worth_rounding(self.depth, self.width):
-            w, scales = round_to_int16(w)
-            self.packed.scales = cnp.PyArray_BYTES(scales)
+            w, scales, gains = round_to_int16(w)
+            self.packed.scales, self.packed.gains = scales.data, gains.data
             self.staging_size = ROUNDED_ROWS * 2 * (self.depth + self.kernels.lanes)
         self.packed.depth, self.packed.width = w.shape[0], self.width
         self.size = packed_size(self.kernels, w.shape[0], self.width)
-        memory = np.empty(self.size + 64, "u1")
-        self.packed.data = <char*>((<size_t>cnp.PyArray_BYTES(memory) + 63) // 64 * 64)
+        memory = aligned_bytes(self.size)
+        self.packed.data = memory.data
         self.kernels.pack(&self.packed, rows_at(cnp.PyArray_BYTES(w), w.strides[0]), w.strides[1])
         self.packed.depth = self.depth
-        self.owned = (memory, bias, scales)
+        self.owned = (memory, bias, scales, gains)
 
     cdef void multiply(self, Rows a, Py_ssize_t count, Rows out, const Workspace* work) noexcept nogil:
         """out = a @ w + bias."""
@@ -110,7 +125,7 @@ cdef class Matrix:
         cdef Rows source = rows_at(self.plain.lines.data, self.itemsize if self.plain.transposed else line)
         cdef Packed part
         for first from 0 <= first < self.width by SLICE:
-            part = Packed(memory, self.depth, min(<Py_ssize_t>SLICE, self.width - first), NULL)
+            part = Packed(memory, self.depth, min(<Py_ssize_t>SLICE, self.width - first), NULL, NULL)
             self.kernels.pack(&part, from_byte(source, first * column_stride), column_stride)
             self.kernels.product(
                 &part, a, count, from_byte(start, first * self.itemsize) if start.data else start,

@@ -103,7 +103,7 @@ cdef class PairProduct(Rowwise):
             self.spare_size = packed_size(self.kernels, depth, self.n)
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
-        cdef Packed packed = Packed(chunk.work.spare, self.k, self.n, NULL)
+        cdef Packed packed = Packed(chunk.work.spare, self.k, self.n, NULL, NULL)
         cdef Gemm job
         cdef Rows left, right, result
         cdef Py_ssize_t i

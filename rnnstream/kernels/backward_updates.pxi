@@ -1,11 +1,15 @@
 # One backward update per cell. Recomputing the gates from the tape is cheaper than storing them.
 
 cdef inline vec gate_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:
-    return sigmoid_slope(y) if plain else slope(&cell.gate, x, y)
+    return sigmoid_slope(x, y) if plain else slope(&cell.gate, x, y)
 
 
 cdef inline vec candidate_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:
-    return tanh_slope(y) if plain else slope(&cell.candidate, x, y)
+    return tanh_slope(x, y) if plain else slope(&cell.candidate, x, y)
+
+
+cdef inline vec output_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:
+    return tanh_slope(x, y) if plain else slope(&cell.output, x, y)
 
 
 cdef inline void lstm_backward_units(
@@ -32,7 +36,7 @@ cdef inline void lstm_backward_units(
     else:
         dy = dy + get(dstate + width, n)
     cdef vec d_o = dy * v.h * gate_slope(cell, v.a_o, v.o, plain)
-    cdef vec dc = muladd(dy * v.o, tanh_slope(v.h) if plain else slope(&cell.output, v.c, v.h), get(dstate, n))
+    cdef vec dc = muladd(dy * v.o, output_slope(cell, v.c, v.h, plain), get(dstate, n))
     if peeps:
         dc = muladd(d_o, peephole(cell, 2, j, n), dc)
     if not plain and cell.cell_clip:
@@ -71,7 +75,8 @@ cdef inline void gru_backward_units(
     gru_values(&v, cell, plain)
     cdef vec dy = get(row_of(b.dy, row) + j, n) + get(dstate, n)
     cdef vec d_u = with_gate_gradient(b, dy * (get(row_of(b.last, row) + j, n) - v.c), row, width + j, n)
-    cdef vec d_c = with_gate_gradient(b, dy * (splat(1) - v.u), row, 2 * width + j, n)
+    cdef vec renewal = sigmoid_complement(v.a_u, v.u) if plain else splat(1) - v.u
+    cdef vec d_c = with_gate_gradient(b, dy * renewal, row, 2 * width + j, n)
     d_c = d_c * candidate_slope(cell, v.a_c, v.c, plain)
     put(dp + cell.offset[1], d_u * gate_slope(cell, v.a_u, v.u, plain), n)
     put(dp + cell.offset[2], d_c, n)
@@ -103,13 +108,14 @@ cdef inline void sru_backward_units(
     cdef const real* tape = row_of(b.tape, row) + j
     cdef real* dstate = row_of(b.dstate, row) + j
     cdef real* dp = row_of(b.dp, row) + j
-    cdef vec z = get(tape, n), f = get(tape + width, n), r = get(tape + 2 * width, n)
-    cdef vec h = gate_tanh(get(tape + 3 * width, n)), dy = get(row_of(b.dy, row) + j, n)
-    cdef vec dc = muladd(dy * r, tanh_slope(h), get(dstate, n))
-    put(dp + cell.offset[0], dc * (splat(1) - f), n)
-    put(dp + cell.offset[1], dc * (get(row_of(b.last, row) + j, n) - z) * sigmoid_slope(f), n)
-    put(dp + cell.offset[2], dy * (h - get(tape + 4 * width, n)) * sigmoid_slope(r), n)
-    put(row_of(b.dx, row) + j, dy * (splat(1) - r), n)
+    cdef vec z = get(tape, n), a_f = get(tape + width, n), a_r = get(tape + 2 * width, n)
+    cdef vec f = gate_sigmoid(a_f), r = gate_sigmoid(a_r)
+    cdef vec c = get(tape + 3 * width, n), h = gate_tanh(c), dy = get(row_of(b.dy, row) + j, n)
+    cdef vec dc = muladd(dy * r, tanh_slope(c, h), get(dstate, n))
+    put(dp + cell.offset[0], dc * sigmoid_complement(a_f, f), n)
+    put(dp + cell.offset[1], dc * (get(row_of(b.last, row) + j, n) - z) * sigmoid_slope(a_f, f), n)
+    put(dp + cell.offset[2], dy * (h - get(tape + 4 * width, n)) * sigmoid_slope(a_r, r), n)
+    put(row_of(b.dx, row) + j, dy * sigmoid_complement(a_r, r), n)
     put(dstate, dc * f, n)
 
 

@@ -1,5 +1,6 @@
 # One build of the kernels. setup.py compiles this file once per instruction set and precision.
 from cpython.pycapsule cimport PyCapsule_New
+from libc.float cimport FLT_MIN
 from libc.math cimport INFINITY, NAN, pow, sqrt
 from libc.stdint cimport int16_t, int32_t
 

@@ -62,33 +62,48 @@ cdef inline vec exact_sigmoid(vec x) noexcept nogil:
     return splat(1) / (splat(1) + exponential(-x, False))
 
 
-cdef inline vec quartic(vec s, double k, double c0, double c1, double c2, double c3, double c4) noexcept nogil:
-    """c0 (1 + c1 (k s) + ... + c4 (k s)^4), grouped to keep the dependency chain short."""
-    cdef vec square = s * s, middle = muladd(s, splat(c0 * c3 * k * k * k), splat(c0 * c2 * k * k))
-    cdef vec high = muladd(square, splat(c0 * c4 * k * k * k * k), middle)
-    return muladd(square, high, muladd(s, splat(c0 * c1 * k), splat(c0)))
+cdef inline vec quartic(vec s, double c1, double c2, double c3, double c4) noexcept nogil:
+    """1 + c1 s + ... + c4 s^4, grouped to keep the dependency chain short."""
+    cdef vec square = s * s
+    cdef vec high = muladd(square, splat(c4), muladd(s, splat(c3), splat(c2)))
+    return muladd(square, high, muladd(s, splat(c1), splat(1)))
 
 
-cdef inline vec rational_tanh(vec x, const double k) noexcept nogil:
-    """k tanh(k x) within 4e-7 k, for k a power of two.
-
-    A minimax fit of degree 9 over 8 on [0, 7.8], clamped where it evaluates to exactly 1.
-    """
-    x = clamp(x, -8.112109375 / k, 8.112109375 / k)
-    cdef vec s = x * x
-    cdef vec p = quartic(s, k * k, k * k, 0.134559378, 0.00358543335, 2.21364135e-05, 1.56050444e-08)
-    cdef vec q = quartic(s, k * k, 1, 0.467892677, 0.0262163989, 0.000343446067, 8.66651703e-07)
-    return x * p / q
-
-
-# Gates need only absolute accuracy. A model's outputs take the exact forms, which stay in range
-# and keep their relative accuracy, so that the logarithm of a probability is right.
+# A gate multiplies values of any size, so these forms too keep their relative accuracy. They trade the last
+# bits of the exact ones for a dependency chain half as long.
 cdef inline vec gate_tanh(vec x) noexcept nogil:
-    return exact_tanh(x) if DOUBLE else rational_tanh(x, 1)
+    """A minimax fit of degree 9 over 8 on [0, 7.8], clamped where it evaluates to exactly 1."""
+    if DOUBLE:
+        return exact_tanh(x)
+    x = clamp(x, -8.112109375, 8.112109375)
+    cdef vec p = quartic(x * x, 0.134559378, 0.00358543335, 2.21364135e-05, 1.56050444e-08)
+    return x * p / quartic(x * x, 0.467892677, 0.0262163989, 0.000343446067, 8.66651703e-07)
+
+
+cdef inline vec logistic(vec x, const double gain, const bint complement) noexcept nogil:
+    """sigmoid(gain x) or its complement, for gain x from -88.7 to 88, where the sigmoid is 0 and 1.
+
+    e^-x = 2^n 2^r, and for |r| <= 1/2, 2^r = ((r + h)^2 + k) / ((r - h)^2 + k) within 4.4e-7 of itself.
+    So the exponential shares the sigmoid's one division.
+    """
+    cdef vec h = splat(4.338919639587402), k = splat(6.212884320121226)
+    cdef vec to_base_two = splat(-1.4426950408889634 * gain), biased = rounder() + splat(127)
+    cdef vec shifted = muladd(x, to_base_two, biased), scale = as_vec(as_bits(shifted) << 23)
+    cdef vec above = muladd(x, to_base_two, h) + (biased - shifted)
+    cdef vec below = muladd(x, to_base_two, -h) + (biased - shifted)
+    above, below = muladd(above, above, k), muladd(below, below, k)
+    cdef vec total = muladd(above, scale, below)
+    # Where the total overflows, this quotient is NaN and the sigmoid 0.
+    return pick(equal(total, splat(INFINITY)), splat(1), above * scale / total) if complement else below / total
 
 
 cdef inline vec gate_sigmoid(vec x) noexcept nogil:
-    return exact_sigmoid(x) if DOUBLE else rational_tanh(x, 0.5) + splat(0.5)
+    return exact_sigmoid(x) if DOUBLE else logistic(clamp(x, -88.7, 88), 1, False)
+
+
+cdef inline vec sigmoid_complement(vec x, vec y) noexcept nogil:
+    """1 - y for y = sigmoid(x). In float32 the difference would be mostly the rounding of y once y is near 1."""
+    return splat(1) - y if DOUBLE else logistic(clamp(x, -88.7, 88), 1, True)
 
 
 cdef inline vec truncated(vec x) noexcept nogil:
@@ -162,6 +177,8 @@ cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
         return pick(less(x, a), one, zero)
     elif function == Function.NOT_EQUAL:
         return pick(equal(x, a), zero, one)
+    elif function == Function.KEEP:
+        return pick(equal(a, zero), zero, x)
     return x
 
 
@@ -174,12 +191,15 @@ cdef vec activate(const Formula* formula, vec x) noexcept nogil:
     return evaluate(formula.function, x, splat(formula.alpha), splat(formula.beta))
 
 
-cdef inline vec sigmoid_slope(vec y) noexcept nogil:
-    return y * (splat(1) - y)
+cdef inline vec sigmoid_slope(vec x, vec y) noexcept nogil:
+    return y * sigmoid_complement(x, y)
 
 
-cdef inline vec tanh_slope(vec y) noexcept nogil:
-    return muladd(-y, y, splat(1))
+cdef inline vec tanh_slope(vec x, vec y) noexcept nogil:
+    if DOUBLE:
+        return muladd(-y, y, splat(1))
+    cdef vec small = logistic(at_most(magnitude(x), splat(44.35)), -2, False)
+    return small * muladd(small, splat(-4), splat(4))
 
 
 cdef vec slope(const Formula* formula, vec x, vec y) noexcept nogil:
@@ -187,11 +207,11 @@ cdef vec slope(const Formula* formula, vec x, vec y) noexcept nogil:
     cdef Function function = formula.function
     cdef vec a = splat(formula.alpha), b = splat(formula.beta), zero = splat(0), one = splat(1)
     if function == Function.TANH:
-        return tanh_slope(y)
+        return tanh_slope(x, y)
     elif function == Function.RELU:
         return pick(less(zero, x), one, zero)
     elif function == Function.SIGMOID:
-        return sigmoid_slope(y)
+        return sigmoid_slope(x, y)
     elif function == Function.AFFINE:
         return a
     elif function == Function.LEAKY_RELU:
@@ -199,12 +219,12 @@ cdef vec slope(const Formula* formula, vec x, vec y) noexcept nogil:
     elif function == Function.THRESHOLD_RELU:
         return pick(less(a, x), one, zero)
     elif function == Function.SCALED_TANH:
-        return a * b * tanh_slope(exact_tanh(b * x))
+        return a * b * tanh_slope(b * x, exact_tanh(b * x))
     elif function == Function.HARD_SIGMOID:
         # Not fused, so that the two corners count as inside.
         return pick(less(a * x, -b) | less(one - b, a * x), zero, a)
     elif function == Function.ELU:
-        return pick(less(x, zero), y + a, one)
+        return pick(less(x, zero), a * exponential(x, False), one)
     elif function == Function.SOFTSIGN:
         return one / ((one + magnitude(x)) * (one + magnitude(x)))
     elif function == Function.SOFTPLUS:

@@ -213,36 +213,38 @@ cdef inline void multiply_block(
             row += rows
 
 
-cdef inline real sum_of_squares(const real* x, Py_ssize_t depth, const real factor) noexcept nogil:
+cdef inline real sum_of_squares(const real* x, const real* gains, Py_ssize_t depth, const real factor) noexcept nogil:
     cdef Py_ssize_t k, whole = depth - depth % LANES
-    cdef vec v = load_part(x + whole, depth - whole) * splat(factor)
+    cdef vec v = load_part(x + whole, depth - whole) * load(gains + whole) * splat(factor)
     cdef vec total = v * v
     for k from 0 <= k < whole by LANES:
-        v = load(x + k) * splat(factor)
+        v = load(x + k) * load(gains + k) * splat(factor)
         total = muladd(v, v, total)
     return across(total, False)
 
 
-cdef inline void round_rows(Rows a, Py_ssize_t count, Py_ssize_t depth, Rows rounded, real* scales) noexcept nogil:
-    """Round each row to int16 with a norm under 2^15, and give its scale, which is NaN if it is not finite.
+cdef inline void round_rows(const Packed* w, Rows a, Py_ssize_t count, Rows rounded, real* scales) noexcept nogil:
+    """Round each row times the gains to int16 with a norm under 2^15. Its scale is NaN if it is not finite.
 
     The weight columns' norms are under 2^16, so no sum passes 2^31.
     """
-    cdef Py_ssize_t row, k
-    cdef real step = 1 / (32700 - 0.5 * sqrt(depth)), squares
+    cdef Py_ssize_t row, k, depth = w.depth
+    cdef const real* gains = <const real*>w.gains
+    cdef real step = 1 / (32700 - 0.5 * sqrt(depth)), squares, factor
     cdef vec v, gain
     for row in range(count):
-        squares = sum_of_squares(row_of(a, row), depth, 1)
-        if squares < 1e37:
-            # The floor covers the squares that underflowed, and a row of zeros.
-            scales[row] = lane(root(splat(squares + <real>1e-30)), 0) * step
+        squares = sum_of_squares(row_of(a, row), gains, depth, 1)
+        if 1e-28 < squares < 1e37:
+            scales[row] = lane(root(splat(squares)), 0) * step
         else:
-            squares = sum_of_squares(row_of(a, row), depth, 2.0 ** -80)
-            scales[row] = sqrt(squares) * step * 2.0 ** 80 if squares < INFINITY else NAN
+            # Some squares underflowed or overflowed, and this brings them into range.
+            factor = 2.0 ** 80 if squares < 1 else 2.0 ** -80
+            squares = sum_of_squares(row_of(a, row), gains, depth, factor)
+            scales[row] = max(sqrt(squares) * step / factor, FLT_MIN) if squares < INFINITY else NAN
     for row in range(count):
         gain = splat(1 / scales[row])
         for k from 0 <= k < depth by LANES:
-            v = muladd(get(row_of(a, row) + k, depth - k), gain, rounder())
+            v = muladd(get(row_of(a, row) + k, depth - k) * load(gains + k), gain, rounder())
             store_low_halves(<int16_t*>row_of(rounded, row) + k, v)
 
 
@@ -261,7 +263,7 @@ cdef void int16_block(
     cdef Rows rounded = rows_at(spare, (w.depth + LANES - 1) // LANES * LANES * sizeof(int16_t))
     cdef Packed pairs = w[0]
     pairs.depth = (w.depth + 1) // 2
-    round_rows(a, count, w.depth, rounded, scales)
+    round_rows(w, a, count, rounded, scales)
     if count == 1:
         multiply_row(&pairs, rounded, scales, start, out, walk, True)
     else:

@@ -46,6 +46,7 @@ cpdef enum Function:
     PRELU
     LESS
     NOT_EQUAL
+    KEEP  # the first operand, or 0 where the second is 0
 
 
 cpdef enum Reduction:
@@ -68,7 +69,9 @@ cdef struct Packed:
     # A [depth, width] matrix as panels a few vectors wide, each holding its rows one after another.
     char* data
     Py_ssize_t depth, width
-    const char* scales  # int16 only: one per column; each packed row is then a pair of rows
+    # int16 only, where each packed row is a pair of rows: the matrix is gains[:, None] * data * scales.
+    const char* scales
+    const char* gains
 
 
 cdef enum:

@@ -205,23 +205,23 @@ cdef inline void gru_units(
 cdef inline void sru_units(
     const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
 ) noexcept nogil:
-    """State: c. Tape: z, f, r, c, x. Gates: c."""
+    """State: c. Tape: z, a_f, a_r, c, x. Gates: c."""
     cdef const Batch* b = <const Batch*>batch
     cdef Py_ssize_t width = cell.width
     cdef const real* p = row_of(b.p, row) + j
     cdef real* state = row_of(b.state, row) + j
     cdef real* kept
     cdef vec x = get(row_of(b.x, row) + j, n), z = get(p + cell.offset[0], n)
-    cdef vec f = gate_sigmoid(biased(cell, get(p + cell.offset[1], n), j, n))
-    cdef vec r = gate_sigmoid(biased(cell, get(p + cell.offset[2], n), width + j, n))
-    cdef vec c = blend(f, get(state, n), z)
+    cdef vec a_f = biased(cell, get(p + cell.offset[1], n), j, n)
+    cdef vec a_r = biased(cell, get(p + cell.offset[2], n), width + j, n)
+    cdef vec c = blend(gate_sigmoid(a_f), get(state, n), z)
     put(state, c, n)
-    put(row_of(b.y, row) + j, blend(r, gate_tanh(c), x), n)
+    put(row_of(b.y, row) + j, blend(gate_sigmoid(a_r), gate_tanh(c), x), n)
     if b.tape.data:
         kept = row_of(b.tape, row) + j
         put(kept, z, n)
-        put(kept + width, f, n)
-        put(kept + 2 * width, r, n)
+        put(kept + width, a_f, n)
+        put(kept + 2 * width, a_r, n)
         put(kept + 3 * width, c, n)
         put(kept + 4 * width, x, n)
     if b.gates.data:

@@ -86,7 +86,7 @@ def sru_bp(
     c, dy = (as_frames(as_exact(name, a, x.dtype, shape), "NST") for name, a in (("c", c), ("dl_dh", dl_dh)))
     dc = as_exact("dl_dc_last", dl_dc_last, x.dtype, state.shape).copy()
     tape = record(cell, frames, x, state).tape
-    # A row of the tape is the previous c, then z, f, r, c and x.
+    # A row of the tape is the previous c, then z, the arguments of f and r, c and x.
     tape[..., 4 * units : 5 * units] = c
     tape[1:, :, :units] = tape[:-1, :, 4 * units : 5 * units]
     backward = weights._cell(x.dtype, frames.form, True)
