@@ -1,6 +1,7 @@
 """Turns what callers pass into arrays and numbers, or says why it cannot."""
 
 import operator
+from numbers import Complex, Integral, Number, Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,23 +12,68 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
+MOST_AXES = 64  # NumPy's own limit
 # The driver converts these as it reads them.
 _READABLE = frozenset({FLOAT32, FLOAT64, np.dtype(np.int64)})
 
 
 def as_numbers(name: str, value: Any) -> Array:
     """Return `value` as an array of real numbers or booleans, without a copy where possible."""
+    array: Array = value
     if type(value) is not np.ndarray:
-        if isinstance(value, (bytes, bytearray)):
-            raise TypeError(f"{name} must be numbers, not raw bytes. Decode them first, as with numpy.frombuffer.")
+        _check_means_its_numbers(name, value)
+        if hasattr(value, "detach"):
+            # A tensor that records gradients refuses to convert, and NumPy lacks most of the short floats.
+            value = value.detach()
+            value = value.float() if value.element_size() < 4 and value.is_floating_point() else value
         try:
-            # A tensor that records gradients refuses to convert until it is detached.
-            value = np.asarray(value.detach() if hasattr(value, "detach") else value)
+            array = np.asarray(value)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be an array of real numbers: {error}") from None
-    if value.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}.")
-    return value  # type: ignore[no-any-return]
+    if array.dtype.kind in "fiub":
+        return array
+    if array.dtype == object:
+        return _from_objects(name, array)
+    if not np.can_cast(array.dtype, FLOAT32):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}.")
+    return array.astype(FLOAT32)
+
+
+def _check_means_its_numbers(name: str, value: Any, depth: int = 0) -> None:
+    """Refuse what NumPy would convert without a word, but to other numbers than were meant."""
+    if isinstance(value, list | tuple):
+        if value and type(value[0]) not in (float, int) and depth < MOST_AXES:
+            for item in value:
+                if type(item) is not np.ndarray:
+                    _check_means_its_numbers(name, item, depth + 1)
+    elif isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and np.ma.is_masked(value):
+            raise ValueError(
+                f"{name} is a masked array that hides some values. To skip those frames, pass its .filled(0), "
+                "with mask= True for the frames to keep."
+            )
+    elif not (hasattr(value, "__array__") or hasattr(value, "typecode") or isinstance(value, float | int)):
+        try:
+            untyped = memoryview(value).format[-1] in "Bbc"
+        except TypeError:
+            return
+        if untyped:
+            raise TypeError(f"{name} must be numbers, not raw bytes. Decode them first, as with numpy.frombuffer.")
+
+
+def _from_objects(name: str, array: Array) -> Array:
+    """Tables give Python objects where their columns differ in type, or can hold a missing value."""
+    kinds = set(map(type, array.flat))
+    for kind in kinds:
+        # Decimal is a Number but not a Real.
+        is_real = issubclass(kind, Real | np.bool_) or (issubclass(kind, Number) and not issubclass(kind, Complex))
+        if not is_real:
+            index, item = next(entry for entry in np.ndenumerate(array) if type(entry[1]) is kind)
+            raise TypeError(f"{name} must hold real numbers, got {item!r:.60} at index {index}.")
+    if kinds <= {bool, np.bool_}:
+        return array.astype(bool)
+    is_whole = all(issubclass(kind, Integral) for kind in kinds) and abs(array).max() < 2**63
+    return array.astype(np.int64 if is_whole else FLOAT64)
 
 
 def as_readable(name: str, value: Any, dtype: np.dtype[Any]) -> Array:

@@ -9,7 +9,7 @@ from cpython.mem cimport PyMem_RawFree
 from libc.string cimport memcpy
 
 from rnnstream.engine.plan cimport MOST_SEQUENCES, Plan
-from rnnstream.engine.sequence cimport FLOAT32, Call, Sequence, new_call
+from rnnstream.engine.sequence cimport FLOAT32, Call, Sequence, new_call, strided
 from rnnstream.engine.workers cimport Scratch, new_scratch
 from rnnstream.kernels.table cimport from_row, release, try_claim
 from rnnstream.runner cimport Frame
@@ -131,7 +131,7 @@ cdef class CEntry:
         for port in range(self.n_ports):
             if port == self.n_inputs:
                 x, step_size = y, self.entry.output_size * sizeof(float)
-            sequences[port] = Sequence(<char*>x, step_size, step_size // self.rows, sizeof(float), FLOAT32)
+            sequences[port] = strided(<char*>x, step_size, step_size // self.rows, sizeof(float), FLOAT32)
             x += self.sizes[port]
         self.plan.run_alone(&call, self.scratch, <char*>&self.backup[0])
         return call.failed

@@ -14,6 +14,10 @@ import safetensors.numpy
 from rnnstream.arrays import Array
 
 VERSION = 1
+KERAS_SUFFIXES, JSON_SUFFIXES = (".h5", ".hdf5", ".keras"), (".json", ".nam", ".aidax")
+PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
+UNREAD_SUFFIXES = (".ort", ".tflite", ".pb", ".jit", ".pt2", ".npz", ".npy", ".zip", ".csv", ".wav")
+FOREIGN_SUFFIXES = (".onnx", *UNREAD_SUFFIXES, *KERAS_SUFFIXES, *JSON_SUFFIXES, *PICKLE_SUFFIXES)
 
 
 def _checksum(text: str, arrays: Mapping[str, Array]) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
@@ -137,6 +139,8 @@ class Model(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file that `load` reads on any machine. A failed save leaves the old file as it was."""
+        if (suffix := os.path.splitext(path)[1]).lower() in container.FOREIGN_SUFFIXES:
+            raise ValueError(f"Cannot save {path}: {suffix} names another format. Choose a name ending in .safetensors.")
         description, arrays = self._describe()
         description.update(precision=self._precision, layout=self._layout, metadata=self._metadata)
         with container.AtomicFile(path) as draft:
@@ -213,11 +217,11 @@ class Model(ABC):
 
         `carry=True` lets a model that ends in `Last` stream, with an output for every frame.
         """
-        return Stream(self._open(carry), batch, state, threads)
+        return Stream(self, self._open(carry), batch, state, threads)
 
     def pool(self, threads: int = 1, *, carry: bool = False) -> Pool:
         """Open a pool, in which streams come and go, and any of them advance together as one batch."""
-        return Pool(self._open(carry), threads)
+        return Pool(self, self._open(carry), threads)
 
     def why_not_stream(self, carry: bool = False) -> str | None:
         """The reason why `stream` would refuse this model, or None."""
@@ -265,7 +269,14 @@ class Model(ABC):
     @cached_property
     def _runner(self) -> Runner:
         plan = compile_graph(frame_by_frame(self._graph), self._precision) if self._collapsed else self._plan
-        return Runner(self, plan, self._graph.inputs, self._graph.outputs, self._state_layout)
+        return Runner(plan, self._graph.inputs, self._graph.outputs, self._state_layout)
+
+    def __del__(self) -> None:
+        """States that outlive the model must not keep its weights, which they need only for their fingerprint."""
+        if "_state_layout" in self.__dict__ and not sys.is_finalizing():
+            self.__dict__.pop("_runner", None)
+            if still_used := weakref.ref(self.__dict__.pop("_state_layout"))():
+                still_used.let_go_of_weights()
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are particular to this processor, so they are left out and rebuilt."""

@@ -19,6 +19,7 @@ cnp.import_array()
 
 cdef enum:
     GENERATIONS = 1 << 30
+    CHUNKS = -3  # for `steps`: each row has its own
 
 
 cdef struct Slot:
@@ -28,19 +29,29 @@ cdef struct Slot:
     uint32_t link  # if free, the next free slot; if not, whether the call in hand has named it
 
 
+cdef const char* state_before(const Call* call, const char* state) noexcept:
+    cdef Py_ssize_t row
+    for row in range(call.rows):
+        if call.lines[row] == state:
+            return call.saved.data + row * call.saved.stride
+    return state
+
+
 @cython.final
 cdef class Pool:
     """Made by `Model.pool`. A handle is an integer. One thread may use a pool at a time."""
 
+    cdef readonly object model
     cdef Runner runner
+    cdef Call* call  # the one under way
     cdef Slot* slots
     cdef char** lines  # the state of each row of the call in hand
     cdef Py_ssize_t capacity, first_free, count, lines_capacity, state_bytes, threads
     cdef uint32_t first_generation
     cdef int busy
 
-    def __cinit__(self, Runner runner not None, threads):
-        self.runner, self.threads = runner, as_count("threads", threads)
+    def __cinit__(self, model, Runner runner not None, threads):
+        self.model, self.runner, self.threads = model, runner, as_count("threads", threads)
         self.state_bytes = runner.plan.state_size * runner.plan.itemsize
         # Random, so that another pool's handle is an error too.
         self.first_generation = int.from_bytes(os.urandom(4)) % (GENERATIONS // 2) + 1
@@ -50,10 +61,6 @@ cdef class Pool:
             PyMem_Free(self.slots[index].state)
         PyMem_Free(self.slots)
         PyMem_Free(self.lines)
-
-    @property
-    def model(self):
-        return self.runner.model
 
     def __len__(self):
         return self.count
@@ -105,25 +112,18 @@ cdef class Pool:
 
     def process_chunks(self, handles, chunks):
         """Advance each stream by a chunk of its own length, and return a list of their outputs."""
-        chunks = [as_numbers("chunks", chunk) for chunk in chunks]
-        lengths, shapes = [len(chunk) for chunk in chunks], {chunk.shape[1:] for chunk in chunks if len(chunk)}
-        if len(shapes) > 1 or len(chunks) != np.size(handles):
-            raise ValueError(f"Need chunks of like frames, one for each handle; got {len(chunks)} of {shapes}.")
-        shape = shapes.pop() if shapes else self.runner.input_ports[0].shape
-        xs = np.empty((max(lengths, default=0), len(chunks), *shape), self.runner.dtype)
-        for row, chunk in enumerate(chunks):
-            xs[:len(chunk), row] = chunk.reshape(len(chunk), *shape)
-        ys = self.process(handles, xs, lengths)
-        if isinstance(ys, dict):
-            return [{name: y[:length, row] for name, y in ys.items()} for row, length in enumerate(lengths)]
-        return [ys[:length, row] for row, length in enumerate(lengths)]
+        return self.advance(handles, list(chunks), None, CHUNKS, None, None)
 
     def get_state(self, handle):
         """Return a copy of one stream's state. Its `to_bytes` form can go to another process."""
         cdef cnp.ndarray line = np.empty_like(self.runner.layout.initial)
-        self.choose([as_count("handle", handle, 0)])
-        memcpy(line.data, self.lines[0], self.state_bytes)
-        release(&self.busy)
+        if self.call and self.call.saved.data and handle in self:
+            # A signal handler may run in the midst of a long call, and want to save the state.
+            memcpy(line.data, state_before(self.call, self.slot_of(handle).state), self.state_bytes)
+        else:
+            self.choose([as_count("handle", handle, 0)])
+            memcpy(line.data, self.lines[0], self.state_bytes)
+            release(&self.busy)
         return self.runner.layout.unpack(line, False)
 
     def set_state(self, handle, state):
@@ -145,10 +145,13 @@ cdef class Pool:
     cdef object advance(self, handles, x, out, Py_ssize_t steps, max_ts_length, mask):
         cdef Py_ssize_t rows = len(self.choose(handles))
         cdef Call call = new_call(0, 0, NULL, no_rows())
-        call.lines = self.lines
+        call.lines, self.call = self.lines, &call
         try:
+            if steps == CHUNKS:
+                return self.runner.advance_chunks(&call, x, rows, self.threads)
             return self.runner.advance(&call, x, out, steps, rows, max_ts_length, mask, self.threads)
         finally:
+            self.call = NULL
             release(&self.busy)
 
     cdef int claim(self) except -1:

@@ -24,7 +24,7 @@ cdef class Frame:
 
 
 cdef class Runner:
-    cdef readonly object model, layout, dtype
+    cdef readonly object layout, dtype
     cdef Plan plan
     cdef list input_ports, output_ports
     cdef tuple inputs, outputs
@@ -36,4 +36,5 @@ cdef class Runner:
     cdef object advance(
         self, Call* call, x, out, Py_ssize_t steps, Py_ssize_t rows, max_ts_length, mask, Py_ssize_t threads
     )
+    cdef list advance_chunks(self, Call* call, list chunks, Py_ssize_t rows, Py_ssize_t threads)
     cdef tuple limit(self, Call* call, bint batched, max_ts_length, mask)

@@ -1,9 +1,8 @@
 from rnnstream.engine.plan import Plan
 from rnnstream.graph.frame import Port
-from rnnstream.model import Model
 from rnnstream.state import StateLayout
 
 class Runner:
     def __init__(
-        self, model: Model, plan: Plan, inputs: list[Port], outputs: list[Port], layout: StateLayout
+        self, plan: Plan, inputs: list[Port], outputs: list[Port], layout: StateLayout
     ) -> None: ...

@@ -11,7 +11,7 @@ cimport cython
 from libc.stdint cimport uint8_t
 
 from rnnstream.engine.plan cimport MOST_SEQUENCES
-from rnnstream.engine.sequence cimport FLOAT32, FLOAT64, INT64, Element
+from rnnstream.engine.sequence cimport FLOAT32, FLOAT64, INT64, Element, strided
 
 cnp.import_array()
 
@@ -66,7 +66,7 @@ cdef inline int element_of(cnp.ndarray array) noexcept:
 
 cdef inline Sequence contiguous(cnp.ndarray array, int element, Py_ssize_t size, Py_ssize_t rows) noexcept:
     cdef Py_ssize_t item = 4 if element == FLOAT32 else 8
-    return Sequence(cnp.PyArray_BYTES(array), max(rows, 1) * size * item, size * item, item, <Element>element)
+    return strided(cnp.PyArray_BYTES(array), max(rows, 1) * size * item, size * item, item, <Element>element)
 
 
 cdef inline bint may_overlap(cnp.ndarray given, cnp.ndarray out) noexcept:
@@ -88,8 +88,8 @@ cdef inline bint may_overlap(cnp.ndarray given, cnp.ndarray out) noexcept:
 cdef class Runner:
     """One for each model, shared by all its streams and pools."""
 
-    def __init__(self, model, Plan plan not None, list inputs, list outputs, layout):
-        self.model, self.plan, self.layout, self.dtype = model, plan, layout, layout.dtype
+    def __init__(self, Plan plan not None, list inputs, list outputs, layout):
+        self.plan, self.layout, self.dtype = plan, layout, layout.dtype
         self.input_ports, self.output_ports, self.typenum = inputs, outputs, layout.dtype.num
         self.inputs = tuple([Frame(f"x[{p.name!r}]" if len(inputs) > 1 else "x", p.shape) for p in inputs])
         self.outputs = tuple([Frame(f"out[{p.name!r}]" if len(outputs) > 1 else "out", p.shape) for p in outputs])
@@ -97,7 +97,7 @@ cdef class Runner:
 
     cdef cnp.ndarray read(self, Frame frame, x, Sequence* sequence, Py_ssize_t* steps, Py_ssize_t rows):
         """Describe `x` in `sequence`, and return the array that must outlive the call."""
-        cdef int element = element_of(<cnp.ndarray>x) if cnp.PyArray_Check(x) else 0
+        cdef int element = element_of(<cnp.ndarray>x) if cnp.PyArray_CheckExact(x) else 0
         if not element:
             x = as_readable(frame.label, x, self.dtype)
             if not element_of(<cnp.ndarray>x):
@@ -113,7 +113,7 @@ cdef class Runner:
         steps[0], sequence[0] = length, contiguous(array, element, frame.size, rows)
         if not cnp.PyArray_IS_C_CONTIGUOUS(array):
             array = np.asarray(array).reshape(max(length, 1), max(rows, 1), frame.size)
-            sequence[0] = Sequence(array.data, array.strides[0], array.strides[1], array.strides[2], <Element>element)
+            sequence[0] = strided(array.data, array.strides[0], array.strides[1], array.strides[2], <Element>element)
         return array
 
     cdef cnp.ndarray output(self, Frame frame, out, Sequence* sequence, Py_ssize_t steps, Py_ssize_t rows):
@@ -168,6 +168,43 @@ cdef class Runner:
             max_ts_length, mask = self.limit(call, rows != UNBATCHED, max_ts_length, mask)
         self.plan.execute(call, threads)
         return result
+
+    cdef list advance_chunks(self, Call* call, list chunks, Py_ssize_t rows, Py_ssize_t threads):
+        """Each row reads its own array and writes a new one, so nothing is padded."""
+        if len(chunks) != rows:
+            raise ValueError(f"chunks must have one for each handle, {rows}, got {len(chunks)}.")
+        cdef Sequence sequences[MOST_SEQUENCES]
+        cdef Sequence own
+        cdef tuple frames = self.inputs + self.outputs
+        cdef cnp.ndarray array, table = np.empty((len(frames) + 1, rows), np.intp)
+        cdef char** starts = <char**>table.data
+        cdef Py_ssize_t* lengths = <Py_ssize_t*>table.data + len(frames) * rows
+        cdef Py_ssize_t row, index, n_inputs = len(self.inputs), item = self.plan.itemsize
+        cdef list held = [], results = []
+        for row, chunk in enumerate(chunks):
+            xs = [chunk] if n_inputs == 1 and cnp.PyArray_CheckExact(chunk) else by_port("x", chunk, self.input_ports)
+            lengths[row] = ANY_STEPS
+            for index, x in enumerate(xs):
+                x = x if cnp.PyArray_CheckExact(x) else as_readable("x", x, self.dtype)
+                if (<cnp.ndarray>x).ndim == 1 and not len(x):
+                    x = np.empty((0, *(<Frame>frames[index]).shape))
+                array = self.read(frames[index], x, &own, &lengths[row], UNBATCHED)
+                if own.element != item or not cnp.PyArray_IS_C_CONTIGUOUS(array):
+                    array = np.ascontiguousarray(array, self.dtype)
+                held.append(array)
+                starts[index * rows + row] = array.data
+            for index in range(n_inputs, len(frames)):
+                held.append(self.output(frames[index], None, &own, lengths[row], UNBATCHED))
+                starts[index * rows + row] = own.data
+            ys = held[len(held) - len(self.outputs):]
+            results.append(ys[0] if len(ys) == 1 else {port.name: y for port, y in zip(self.output_ports, ys)})
+            call.steps = max(call.steps, lengths[row])
+        for index in range(len(frames)):
+            sequences[index] = strided(NULL, (<Frame>frames[index]).size * item, 0, item, <Element>item)
+            sequences[index].starts = starts + index * rows
+        call.sequences, call.rows, call.lengths = sequences, rows, lengths
+        self.plan.execute(call, threads)
+        return results
 
     cdef tuple limit(self, Call* call, bint batched, max_ts_length, mask):
         """Put the lengths and the mask into `call`, and return the arrays that must outlive it."""

@@ -116,6 +116,10 @@ class StateLayout:
             digest.update(np.ascontiguousarray(array, "<f4").data)
         return digest.hexdigest()[:16]
 
+    def let_go_of_weights(self) -> None:
+        self.fingerprint  # noqa: B018
+        self._weights = {}
+
     def pack(self, state: Mapping[str, Any] | None, rows: int | None, argument: str = "state") -> Array:
         """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row."""
         if state is None:

@@ -1,11 +1,14 @@
 cimport numpy as cnp
 
+from rnnstream.engine.sequence cimport Call
 from rnnstream.kernels.table cimport Rows
 from rnnstream.runner cimport Runner
 
 
 cdef class Stream:
+    cdef readonly object model
     cdef Runner runner
+    cdef Call* call  # the one under way
     cdef cnp.ndarray lines
     cdef Rows state_rows
     cdef Py_ssize_t rows, threads

@@ -4,9 +4,10 @@ import numpy as np
 from rnnstream.arrays import as_count, as_numbers
 
 cimport cython
+from libc.string cimport memcpy
 
 from rnnstream.engine.matrix cimport aligned_bytes
-from rnnstream.engine.sequence cimport Call, new_call
+from rnnstream.engine.sequence cimport new_call
 from rnnstream.kernels.table cimport release, rows_at, try_claim
 from rnnstream.runner cimport ANY_STEPS, ONE_FRAME, UNBATCHED
 
@@ -40,15 +41,11 @@ def chosen_rows(rows, count):
 cdef class Stream:
     """Made by `Model.stream`. One thread may use it at a time."""
 
-    def __cinit__(self, Runner runner not None, batch, state, threads):
-        self.runner, self.threads = runner, as_count("threads", threads)
+    def __cinit__(self, model, Runner runner not None, batch, state, threads):
+        self.model, self.runner, self.threads = model, runner, as_count("threads", threads)
         self.rows = UNBATCHED if batch is None else as_count("batch", batch, 0)
         self.lines = aligned_copy(runner.layout.pack(state, self.batch))
         self.state_rows = rows_at(self.lines.data, self.lines.strides[0])
-
-    @property
-    def model(self):
-        return self.runner.model
 
     @property
     def batch(self):
@@ -69,6 +66,12 @@ cdef class Stream:
     @property
     def state(self):
         """A copy of the state. Assign a `State` or a dict to replace it."""
+        cdef cnp.ndarray lines
+        if self.call and self.call.saved.data:
+            # A signal handler may run in the midst of a long call, and want to save the state.
+            lines = np.empty_like(self.lines)
+            memcpy(lines.data, self.call.saved.data, cnp.PyArray_NBYTES(lines))
+            return self.runner.layout.unpack(lines, self.rows != UNBATCHED)
         self.claim()
         try:
             return self.runner.layout.unpack(self.lines.copy(), self.rows != UNBATCHED)
@@ -109,9 +112,11 @@ cdef class Stream:
     cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask):
         cdef Call call = new_call(0, 0, NULL, self.state_rows)
         self.claim()
+        self.call = &call
         try:
             return self.runner.advance(&call, x, out, steps, self.rows, max_ts_length, mask, self.threads)
         finally:
+            self.call = NULL
             release(&self.busy)
 
 

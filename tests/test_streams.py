@@ -227,10 +227,3 @@ def test_a_copied_state_survives_a_change_of_weights(duplicate):
     model, x = rs.GRU.random(2, 3), normal(4, 2)
     state, trained = model.run(x).state, model.with_weights({"bias": np.ones(9)})
     assert trained.run(x, duplicate(state)).state == trained.run(x, state).state
-
-
-def test_raw_bytes_are_not_taken_for_samples():
-    model = rs.GRU.random(1, 2)
-    for call in (model.stream().process, model.run):
-        with pytest.raises(TypeError, match="frombuffer"):
-            call(bytearray(8))

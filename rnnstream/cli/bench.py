@@ -1,6 +1,7 @@
 """`rnnstream bench`: latency, and for an ONNX file the difference from ONNX Runtime and the ratio to it."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -51,7 +52,10 @@ class Peer:
     """ONNX Runtime on one thread, with its inputs and outputs bound."""
 
     def __init__(self, path: str, constants: dict[str, Any]) -> None:
+        # Its telemetry is on by default, and would report the file's name. This must come before the import.
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         self.ort, self.constants = require("onnxruntime", "bench"), constants
+        self.ort.disable_telemetry_events()
         options = self.ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         self.session = self.ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])

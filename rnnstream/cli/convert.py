@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 
 from rnnstream.graph_model import WindowModel
-from rnnstream.importers.load import FOREIGN_SUFFIXES, load
+from rnnstream.importers.load import load
 
 
 def main(options: argparse.Namespace) -> None:
     out = Path(options.out)
-    if out.suffix.lower() in FOREIGN_SUFFIXES or out.resolve() == Path(options.model).resolve():
+    if out.resolve() == Path(options.model).resolve():
         raise ValueError(
-            f"{out} is the source, or is named like another format. Choose a new name ending in .safetensors."
+            f"{out} is the source. Choose a new name ending in .safetensors."
         )
     model = load(options.model, **options.loading)
     if isinstance(model, WindowModel):

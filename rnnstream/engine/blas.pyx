@@ -1,24 +1,42 @@
 """Row-major products through SciPy's BLAS, in pieces too small for it to start its own threads.
 
-Its threads spin after each call and can hang a fork, and no setting for them is private to a caller.
+Its threads spin after each call and can hang a fork. OpenBLAS has no setting for them that is private to a caller.
+MKL, whose thresholds are unpublished, has one.
 """
+import ctypes
+import platform
+
+from scipy.linalg import cython_blas
+
 from cpython.pycapsule cimport PyCapsule_New
 from cython cimport floating
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
 from rnnstream.engine.gemm cimport Factor, Gemm
+from rnnstream.engine.signals cimport interrupted, needs_watching
 from rnnstream.engine.workers cimport Scratch, run_tasks
-from rnnstream.kernels.table cimport from_byte, rows_at
+from rnnstream.kernels.table cimport from_byte, from_row, rows_at
 
 cdef enum:
-    # OpenBLAS goes parallel at 524,288 multiply-adds in gemm and 460,800 in gemv.
-    LARGEST_CALL = 458752
     # Below this many rows, gemm's fixed cost exceeds a gemv for each.
     FEWEST_GEMM_ROWS = 4
     CACHED_CALL = 32768  # weights that stay in cache from one row's gemv to the next
     MOST_ROWS = 256  # of the result, in one call
     FEWEST_COLUMNS = 64
     BAND = 256  # columns of a weight gradient in one task
+    SLAB = 1 << 22  # elements of its left factor between looks at the watch
+
+# On x86-64, OpenBLAS goes parallel at 524,288 multiply-adds in gemm and 460,800 in gemv. On Neoverse cores it does
+# from 125,000 in gemm, and from 24,964 in float32 gemv and 8,100 in float64 gemv.
+cdef bint ARM = platform.machine() in ("aarch64", "arm64")
+cdef Py_ssize_t LARGEST_GEMM = 122880 if ARM else 458752
+cdef Py_ssize_t[2] LARGEST_GEMV = [24576 if ARM else 458752, 8064 if ARM else 458752]
+
+ctypedef int (*ThreadSetter)(int threads) noexcept nogil
+# It returns this thread's earlier setting.
+cdef ThreadSetter set_mkl_threads = <ThreadSetter><size_t>(
+    ctypes.cast(getattr(ctypes.CDLL(cython_blas.__file__), "MKL_Set_Num_Threads_Local", 0), ctypes.c_void_p).value or 0
+)
 
 
 cdef inline char* element(Factor f, Py_ssize_t row, Py_ssize_t column, Py_ssize_t itemsize) noexcept nogil:
@@ -55,14 +73,16 @@ cdef void gemm(const Gemm* g) noexcept nogil:
     cdef bint overlapping = not g.a.transposed and g.a.lines.stride < g.k * g.itemsize
     cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>MOST_ROWS)
     cdef bint rereads = rows == 1 < g.m
-    cdef Py_ssize_t largest = CACHED_CALL if rereads else LARGEST_CALL
+    cdef Py_ssize_t gemv = LARGEST_GEMV[g.itemsize == 8]
+    cdef Py_ssize_t largest = min(gemv, <Py_ssize_t>CACHED_CALL) if rereads else gemv if rows == 1 else LARGEST_GEMM
     cdef Py_ssize_t columns = min(g.n, FEWEST_COLUMNS if rows > 1 else 32 if rereads and g.b.transposed else 4096)
-    cdef Py_ssize_t depth = min(g.k, largest // (rows * columns))
+    cdef Py_ssize_t depth = min(g.k, largest // (rows * columns), gemv // max(rows, columns))
     cdef char* a
     cdef char* b
     cdef char* c
-    cdef int m_part, n_part, k_part
-    columns = min(g.n, largest // (rows * depth) // 16 * 16) if columns < g.n else columns
+    cdef int m_part, n_part, k_part, mkl_threads = set_mkl_threads(1) if set_mkl_threads else 0
+    # A last piece of one row or one column goes to gemv, so every piece must fit its limit too.
+    columns = min(g.n, min(largest // rows, gemv) // depth // 16 * 16) if columns < g.n else columns
     for k from 0 <= k < g.k by depth:
         for j from 0 <= j < g.n by columns:
             for i from 0 <= i < g.m by rows:
@@ -73,6 +93,8 @@ cdef void gemm(const Gemm* g) noexcept nogil:
                     call_blas(g, <float*>c, a, b, m_part, n_part, k_part, g.accumulate or k > 0)
                 else:
                     call_blas(g, <double*>c, a, b, m_part, n_part, k_part, g.accumulate or k > 0)
+    if set_mkl_threads:
+        set_mkl_threads(mkl_threads)
 
 
 gemm_function = PyCapsule_New(<void*>gemm, NULL, NULL)
@@ -82,7 +104,12 @@ cdef void gemm_band(void* job, Py_ssize_t band, Scratch* scratch) noexcept nogil
     cdef Gemm g = (<Gemm*>job)[0]
     g.b.lines, g.c = from_byte(g.b.lines, band * BAND * g.itemsize), from_byte(g.c, band * BAND * g.itemsize)
     g.n = min(g.n - band * BAND, <Py_ssize_t>BAND)
-    gemm(&g)
+    cdef Py_ssize_t left = g.k
+    while left and not interrupted(scratch.watch, <double>g.m * g.n * g.k):
+        g.k = min(left, max(SLAB // g.m, 64))
+        gemm(&g)
+        g.a.lines, g.b.lines = from_row(g.a.lines, g.k), from_row(g.b.lines, g.k)
+        g.accumulate, left = True, left - g.k
 
 
 def outer_sum(const floating[:, :] a, const floating[:, :] b, floating[:, :] out, Py_ssize_t threads):
@@ -95,4 +122,5 @@ def outer_sum(const floating[:, :] a, const floating[:, :] b, floating[:, :] out
     g.a = Factor(rows_at(<char*>&a[0, 0], a.strides[0]), True)
     g.b = Factor(rows_at(<char*>&b[0, 0], b.strides[0]), False)
     g.c, g.accumulate = rows_at(<char*>&out[0, 0], out.strides[0]), False
-    run_tasks(gemm_band, &g, (g.n + BAND - 1) // BAND, threads, <double>g.m * g.n * g.k, 0)
+    cdef double work = <double>g.m * g.n * g.k
+    run_tasks(gemm_band, &g, (g.n + BAND - 1) // BAND, threads, work, 0, needs_watching(work))

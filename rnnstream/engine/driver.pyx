@@ -10,6 +10,7 @@ from cpython.ref cimport PyObject
 from libc.stdlib cimport labs
 
 from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
+from rnnstream.engine.signals cimport interrupted
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
 from rnnstream.kernels.table cimport BACKWARDS, DISTANT, Rows, fetch_line, from_byte, from_row, kernels_for, rows_at
 
@@ -31,17 +32,24 @@ cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
 
 
 cdef inline char* frame_at(const Sequence* s, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
-    return s.data + t * s.time_stride + row * s.row_stride
+    return (s.starts[row] if s.starts else s.data + row * s.row_stride) + t * s.time_stride
 
 
-cdef inline bint same_rows_live(
-    const Call* call, Py_ssize_t t, Py_ssize_t other, Py_ssize_t first, Py_ssize_t count
+cdef inline Py_ssize_t steps_alike(
+    const Call* call, Span span, Py_ssize_t first, Py_ssize_t count, Py_ssize_t most
 ) noexcept nogil:
-    cdef Py_ssize_t row
+    """For how many steps from `span.time` on, up to `most`, the same of these rows are live."""
+    cdef Py_ssize_t row, change, step, t = span.time
     for row in range(first, first + count):
-        if is_live(call, t, row) != is_live(call, other, row):
-            return False
-    return True
+        if call.lengths:
+            change = call.lengths[row] - t if span.direction > 0 else t + 1 - call.lengths[row]
+            most = min(most, change) if change > 0 else most
+    if call.mask:
+        for step in range(1, most):
+            for row in range(first, first + count):
+                if is_live(call, t, row) != is_live(call, t + step * span.direction, row):
+                    return step
+    return most
 
 
 @cython.final
@@ -125,18 +133,14 @@ cdef class Pass:
         cdef Span span = Span(left - 1 if self.reverse else 0, -1 if self.reverse else 1, live, True)
         cdef Chunk chunk
         chunk.values, chunk.failed = <Rows*>(live + MOST_FRAMES), False
-        chunk.work.staging = scratch.data + self.fixed_size
-        while left:
+        chunk.work.staging, chunk.work.watch = scratch.data + self.fixed_size, scratch.watch
+        while left and not interrupted(scratch.watch, 0):
             chunk.rows = 0
             for row in range(first, first + count):
                 live[chunk.rows] = row
                 chunk.rows += not ragged or is_live(call, span.time, row)
             longest = left if left * chunk.rows <= self.capacity else self.capacity // chunk.rows
-            chunk.steps = 1 if ragged else longest
-            while chunk.steps < longest and same_rows_live(
-                call, span.time, span.time + chunk.steps * span.direction, first, count
-            ):
-                chunk.steps += 1
+            chunk.steps = steps_alike(call, span, first, count, longest) if ragged else longest
             if chunk.rows:
                 span.adjacent = live[chunk.rows - 1] - live[0] == chunk.rows - 1
                 chunk.work.walk = BACKWARDS * scratch.backwards | DISTANT * (self.distant and chunk.steps == 1)
@@ -242,7 +246,7 @@ cdef class Pass:
         cdef const Sequence* sequence
         for index in range(self.n_values):
             value = &self.values[index]
-            if value.role == WRITE:
+            if value.role == WRITE and not call.sequences[value.sequence].starts:
                 sequence = &call.sequences[value.sequence]
                 if sequence.item_stride == size:
                     clear_rows(rows_at(frame_at(sequence, first, row), sequence.time_stride), steps, value.size * size)

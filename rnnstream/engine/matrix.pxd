@@ -1,6 +1,7 @@
 cimport numpy as cnp
 
 from rnnstream.engine.gemm cimport Factor, GemmFunction
+from rnnstream.engine.signals cimport Watch
 from rnnstream.kernels.table cimport Kernels, Packed, Rows
 
 
@@ -8,6 +9,7 @@ cdef struct Workspace:
     char* spare  # private to the running step
     char* staging  # for an int16 product's left factor, or a slice of a plain matrix
     int walk
+    Watch* watch
 
 
 cdef class Matrix:

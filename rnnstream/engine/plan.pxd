@@ -16,6 +16,7 @@ cdef class Plan:
     cdef tuple stages
     cdef list temporaries
     cdef readonly Py_ssize_t itemsize, state_size
+    cdef double cost  # of a frame, in multiply-adds
     cdef readonly str index_error
 
     cdef int run_bound(
@@ -23,6 +24,6 @@ cdef class Plan:
         const uint8_t* mask, Py_ssize_t threads,
     ) except -1
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1
-    cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1
+    cdef int run_stages(self, Call* call, double frames, Py_ssize_t threads, bint watched) except -1
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept
     cdef void run_alone(self, Call* call, Scratch* scratch, char* backup) noexcept nogil

@@ -7,7 +7,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy
 
 from rnnstream.engine.driver cimport READ, WRITE, Pass
-from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type, state_of
+from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type, state_of, strided
+from rnnstream.engine.signals cimport needs_watching
 from rnnstream.engine.steps cimport Step, item_of, length_of
 from rnnstream.engine.workers cimport run_tasks, useful_threads
 from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, Rows, float_mode, from_row, rows_at, set_float_mode
@@ -42,7 +43,7 @@ cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogi
 cdef Sequence describe(const source_type[:, :, :] frames) noexcept:
     cdef Element element = INT64 if source_type is int64_t else <Element>sizeof(source_type)
     # With one step or one feature NumPy's stride means nothing. A single step serves for every time.
-    return Sequence(
+    return strided(
         <char*>&frames[0, 0, 0], frames.strides[0] if frames.shape[0] > 1 else 0, frames.strides[1],
         frames.strides[2] if frames.shape[2] > 1 else sizeof(source_type), element,
     )
@@ -56,6 +57,16 @@ cdef int bind(Sequence* sequence, cnp.ndarray frames) except -1:
     else:
         sequence[0] = describe[int64_t](frames)
     return 0
+
+
+cdef inline double live_frames(const Call* call) noexcept nogil:
+    """At most; a mask may leave fewer."""
+    cdef Py_ssize_t row, total = 0
+    if not call.lengths:
+        return <double>call.steps * call.rows
+    for row in range(call.rows):
+        total += call.lengths[row]
+    return total
 
 
 cdef void copy_state(const Call* call, Rows saved, bint restore) noexcept nogil:
@@ -81,6 +92,7 @@ cdef class Plan:
     ):
         self.stages, self.temporaries, self.state_size = stages, temporaries, state_size
         self.itemsize, self.index_error = itemsize, index_error
+        self.cost = sum([one.cost for stage in stages for one in stage])
 
     def run(
         self, list sequences not None, cnp.ndarray state not None, Py_ssize_t steps,
@@ -116,7 +128,7 @@ cdef class Plan:
             else:
                 temporary = cnp.PyArray_EMPTY(3, shape, cnp.PyArray_TYPE(state), False)
             held.append(temporary)
-            bound[index] = Sequence(
+            bound[index] = strided(
                 temporary.data, 0 if collapsed else temporary.strides[0], temporary.strides[1], self.itemsize,
                 <Element>self.itemsize,
             )
@@ -127,26 +139,32 @@ cdef class Plan:
         """If this raises, the state is as it was."""
         if not call.rows:
             return 0
-        if self.index_error is None:
-            return self.run_stages(call, threads)
+        cdef double frames = live_frames(call)
+        cdef bint watched = needs_watching(self.cost * frames)
+        if self.index_error is None and not watched:
+            return self.run_stages(call, frames, threads, False)
         cdef char small[16384]
         cdef Rows saved = rows_at(small, self.state_size * self.itemsize)
         if call.rows * saved.stride > <Py_ssize_t>sizeof(small):
             saved.data = <char*>PyMem_Malloc(call.rows * saved.stride)
             if not saved.data:
                 raise MemoryError()
+        copy_state(call, saved, False)
+        call.saved = saved
         try:
-            copy_state(call, saved, False)
-            self.run_stages(call, threads)
+            self.run_stages(call, frames, threads, watched)
             if call.failed:
-                copy_state(call, saved, True)
                 raise IndexError(self.index_error)
+        except BaseException:
+            copy_state(call, saved, True)
+            raise
         finally:
+            call.saved.data = NULL
             if saved.data != small:
                 PyMem_Free(saved.data)
         return 0
 
-    cdef int run_stages(self, Call* call, Py_ssize_t threads) except -1:
+    cdef int run_stages(self, Call* call, double frames, Py_ssize_t threads, bint watched) except -1:
         cdef Stage stage
         cdef Py_ssize_t index, i, passes, capacity, cost, scratch_size, team, room
         cdef double work
@@ -159,7 +177,7 @@ cdef class Plan:
                 one = item_of(stage.passes, i)
                 capacity, cost = min(capacity, (<Pass>one).block_rows(call)), cost + (<Pass>one).cost
                 scratch_size = max(scratch_size, (<Pass>one).scratch_size(call.steps, call.rows))
-            work = <double>cost * call.steps * call.rows
+            work = cost * frames
             stage.blocks, stage.head_start = 1, 0
             if call.rows > 1:
                 team = useful_threads(threads, work)
@@ -170,7 +188,7 @@ cdef class Plan:
                     # The caller works while its helpers wake. If it also finishes last, it need not be woken itself.
                     room = max(min(call.rows - team, capacity - call.rows // team - 1), 0)
                     stage.head_start = min(<Py_ssize_t>(WAKING * call.rows / work + 0.5), room)
-            run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size)
+            run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size, watched)
         return 0
 
     cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept:

@@ -4,6 +4,7 @@ from cpython.ref cimport PyObject
 
 from rnnstream.engine.cells cimport Cell
 from rnnstream.engine.matrix cimport Workspace
+from rnnstream.engine.signals cimport interrupted
 from rnnstream.engine.steps cimport Chunk, Operand, Step, clear_rows, frames_of, number_at, run_steps
 from rnnstream.kernels.table cimport BACKWARDS, BackwardBatch, Batch, Rows, from_byte, from_row, no_rows, rows_at
 
@@ -175,6 +176,8 @@ cdef class Scan(CellStep):
         batch.count, batch.state = rows, rows_at(state, self.cell.state_size * self.itemsize)
         batch.tape, batch.gates = no_rows(), no_rows()
         for i in range(length):
+            if interrupted(work.watch, rows * (self.cell.multiply_adds + STEP_COST)):
+                return
             t = length - 1 - i if self.reverse else i
             batch.x, batch.y = rows_at(x + t * x_size, length * x_size), rows_at(y + t * y_size, length * y_size)
             batch.p = rows_at(from_row(p, t).data, length * p.stride)

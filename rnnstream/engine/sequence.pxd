@@ -15,6 +15,14 @@ cdef struct Sequence:
     char* data
     Py_ssize_t time_stride, row_stride, item_stride
     Element element
+    # Optional: where each row's first frame is, with `row_stride` 0. Such a row has no frames past its length.
+    char** starts
+
+
+cdef inline Sequence strided(
+    char* data, Py_ssize_t time_stride, Py_ssize_t row_stride, Py_ssize_t item_stride, Element element
+) noexcept nogil:
+    return Sequence(data, time_stride, row_stride, item_stride, element, NULL)
 
 
 cdef struct Call:
@@ -25,10 +33,11 @@ cdef struct Call:
     const Py_ssize_t* lengths  # optional
     const uint8_t* mask  # optional: (steps, rows), contiguous
     bint failed
+    Rows saved  # the state as it was, while a call that may be undone is under way
 
 
 cdef inline Call new_call(Py_ssize_t steps, Py_ssize_t rows, Sequence* sequences, Rows state) noexcept nogil:
-    return Call(steps, rows, sequences, state, NULL, NULL, NULL, False)
+    return Call(steps, rows, sequences, state, NULL, NULL, NULL, False, rows_at(NULL, 0))
 
 
 cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:

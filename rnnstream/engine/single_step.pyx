@@ -8,7 +8,7 @@ cimport numpy as cnp
 
 from rnnstream.engine.cells cimport Cell
 from rnnstream.engine.plan cimport Plan
-from rnnstream.engine.sequence cimport Call, Element, Sequence, new_call
+from rnnstream.engine.sequence cimport Call, Element, Sequence, new_call, strided
 from rnnstream.kernels.table cimport Rows, from_byte, rows_at
 
 cnp.import_array()
@@ -57,7 +57,7 @@ cdef class SingleStep:
             part = self.matrix(names[index], states[index], rows, units)
             self.cell.kernels.copy(rows_of(part), from_byte(call.state, index * units * itemsize), rows, units)
         for index, part in enumerate((x, y, gates)):
-            sequences[index] = Sequence(part.data, 0, rows_of(part).stride, itemsize, <Element>itemsize)
+            sequences[index] = strided(part.data, 0, rows_of(part).stride, itemsize, <Element>itemsize)
         self.plan.execute(&call, 1)
         for index in range(self.cell.gates_size // units):
             part = self.empty(rows, units)

@@ -2,6 +2,7 @@ from cpython.ref cimport PyObject
 from libc.string cimport memset
 
 from rnnstream.engine.matrix cimport Workspace
+from rnnstream.engine.signals cimport interrupted
 from rnnstream.kernels.table cimport Kernels, Rows, from_byte, no_rows
 
 
@@ -54,4 +55,6 @@ cdef inline void clear_rows(Rows rows, Py_ssize_t count, Py_ssize_t size) noexce
 cdef inline void run_steps(PyObject* steps, Chunk* chunk) noexcept nogil:
     cdef Py_ssize_t index
     for index in range(length_of(steps)):
+        if interrupted(chunk.work.watch, (<Step>item_of(steps, index)).cost * chunk.steps * chunk.rows):
+            return
         (<Step>item_of(steps, index)).run(chunk)

@@ -4,13 +4,20 @@ Idle scratch blocks and helpers wait in two lists, which the GIL guards.
 """
 import os
 
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.pythread cimport (
     WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock, PyThread_start_new_thread,
     PyThread_type_lock
 )
 
+from rnnstream.engine.signals cimport look, new_watch
 from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, float_mode, set_float_mode, take_ticket
+
+
+cdef extern from "pythread.h" nogil:
+    bint acquire_within "PyThread_acquire_lock_timed"(PyThread_type_lock lock, long long microseconds, int interruptible)
+
 
 cdef enum:
     # In multiply-adds, about 50 microseconds' worth. Winning the GIL back from a busy thread takes
@@ -25,6 +32,8 @@ cdef struct Queue:
     void* job
     Py_ssize_t count
     long next
+    bint watched
+    int stopped
 
 
 cdef struct Helper:
@@ -44,7 +53,7 @@ cdef Scratch* new_scratch(Py_ssize_t size) except NULL:
     if not scratch:
         raise MemoryError(f"Could not allocate {size} bytes of scratch.")
     scratch.data = <char*>((<size_t>(scratch + 1) + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE)
-    scratch.size, scratch.backwards = size, False
+    scratch.size, scratch.backwards, scratch.watch = size, False, NULL
     return scratch
 
 
@@ -61,7 +70,7 @@ cdef inline Scratch* borrow_scratch(Py_ssize_t size) except NULL:
 
 cdef inline void return_scratch(Scratch* scratch) noexcept:
     global idle_scratch
-    scratch.next, idle_scratch = idle_scratch, scratch
+    scratch.watch, scratch.next, idle_scratch = NULL, idle_scratch, scratch
 
 
 cdef inline void drain(Queue* queue, Scratch* scratch, const bint shared) noexcept nogil:
@@ -76,8 +85,11 @@ cdef inline void drain(Queue* queue, Scratch* scratch, const bint shared) noexce
 
 cdef void serve(void* argument) noexcept nogil:
     cdef Helper* helper = <Helper*>argument
+    cdef Watch watch
     while True:
         PyThread_acquire_lock(helper.start, WAIT_LOCK)
+        watch = new_watch(&helper.queue.stopped, False)
+        helper.scratch.watch = &watch if helper.queue.watched else NULL
         drain(helper.queue, helper.scratch, True)
         PyThread_release_lock(helper.done)
 
@@ -114,6 +126,8 @@ cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except 
     global idle_helpers
     cdef Helper* team = NULL
     cdef Helper* helper
+    cdef Watch watch = new_watch(&queue.stopped, queue.watched)
+    scratch.watch = &watch if queue.watched else NULL
     try:
         for _ in range(helpers):
             helper = hire_helper()
@@ -127,7 +141,8 @@ cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except 
             drain(queue, scratch, True)
             helper = team
             while helper:
-                PyThread_acquire_lock(helper.done, WAIT_LOCK)
+                while not acquire_within(helper.done, 50000 if queue.watched else -1, False):
+                    look(&watch)
                 helper = helper.next
     finally:
         while team:
@@ -135,7 +150,7 @@ cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except 
             helper.next, idle_helpers = idle_helpers, helper
             if helper.scratch:
                 return_scratch(helper.scratch)
-    return 0
+    return -1 if queue.stopped else 0
 
 
 cdef Py_ssize_t useful_threads(Py_ssize_t threads, double work) noexcept:
@@ -143,10 +158,13 @@ cdef Py_ssize_t useful_threads(Py_ssize_t threads, double work) noexcept:
 
 
 cdef int run_tasks(
-    Task task, void* job, Py_ssize_t count, Py_ssize_t threads, double work, Py_ssize_t scratch_size
+    Task task, void* job, Py_ssize_t count, Py_ssize_t threads, double work, Py_ssize_t scratch_size, bint watched
 ) except -1:
-    """Call task(job, index, scratch) for each index below `count`. `work` is their multiply-adds in all."""
-    cdef Queue queue = Queue(task, job, count, 0)
+    """Call task(job, index, scratch) for each index below `count`. `work` is their multiply-adds in all.
+
+    If they are `watched`, they may give up halfway, and this then raises what a signal handler did.
+    """
+    cdef Queue queue = Queue(task, job, count, 0, watched, False)
     cdef Scratch* scratch = borrow_scratch(scratch_size)
     threads = min(useful_threads(threads, work), count)
     try:
@@ -156,4 +174,4 @@ cdef int run_tasks(
             share_tasks(&queue, scratch, threads - 1)
     finally:
         return_scratch(scratch)
-    return 0
+    return PyErr_CheckSignals() if watched else 0

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rnnstream import container
+from rnnstream.container import JSON_SUFFIXES, KERAS_SUFFIXES, PICKLE_SUFFIXES
 from rnnstream.importers.advice import MissingArgumentsError
 from rnnstream.importers.native import load_native
 from rnnstream.importers.pytorch import from_torch
 from rnnstream.limits import LARGEST_FILE, LARGEST_TEXT, check_limit
 from rnnstream.model import Model, check_precision
 
-KERAS_SUFFIXES, JSON_SUFFIXES = (".h5", ".hdf5", ".keras"), (".json", ".nam", ".aidax")
-PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
-FOREIGN_SUFFIXES = (".onnx", *KERAS_SUFFIXES, *JSON_SUFFIXES, *PICKLE_SUFFIXES)
 ONNX_ARGUMENTS = ("state", "constants", "shapes", "time_axis")
 STATE_DICT_ARGUMENTS = ("prefix", "kind", "nonlinearity")
 # What reading a file that is not what it claims to be can raise.

@@ -146,7 +146,7 @@ class _Weights:
 
     def __init__(self, state_dict: Mapping[str, Any], prefix: str) -> None:
         self.prefix = prefix
-        # NumPy has no bfloat16, and float64 holds every other type exactly.
+        # In float64, the sum of two biases is rounded once.
         self.unused = {
             name.removeprefix(prefix): as_numbers(name, value.cpu().double() if hasattr(value, "cpu") else value)
             for name, value in state_dict.items()

@@ -22,4 +22,6 @@ static inline int has_vnni(void) { return has_avx512() && HAS("avx512vnni"); }
 static inline void fetch_line(const void *p) { __builtin_prefetch(p); }
 static inline int try_claim(int *flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE); }
 static inline void release(int *flag) { __atomic_store_n(flag, 0, __ATOMIC_RELEASE); }
+static inline int is_set(int *flag) { return __atomic_load_n(flag, __ATOMIC_RELAXED); }
+static inline void set_flag(int *flag) { __atomic_store_n(flag, 1, __ATOMIC_RELAXED); }
 static inline long take_ticket(long *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL); }

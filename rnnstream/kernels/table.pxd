@@ -13,6 +13,8 @@ cdef extern from "cpu.h" nogil:
     void fetch_line(const void* p)
     bint try_claim(int* flag)
     void release(int* flag)
+    bint is_set(int* flag)
+    void set_flag(int* flag)
     long take_ticket(long* counter)
 
 

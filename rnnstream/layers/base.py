@@ -168,7 +168,7 @@ class Layer(Model):
             dx = back(gradients, dy)
             return Gradients(
                 call.restore(dx, source) if input_gradient and not self._takes_tokens else None,
-                as_state(gradients.state),
+                State(as_state(gradients.state)),
                 {name: gradients.weights[name].reshape(array.shape) for name, array in weights.items()},
             )
 

@@ -1,17 +1,19 @@
 """Layers made of other layers, and those that only choose among frames."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.arrays import FLOAT64, Array
 from rnnstream.backprop import Frames, Pullback, Tape
-from rnnstream.graph.frame import Formula, Graph
+from rnnstream.graph.frame import Formula, Graph, View
 from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal
 from rnnstream.model import check_precision
 
 MERGES = ("concat", "sum", "mul", "mean")
+FLOAT32_RANGE = (2.0**-126, 2.0**127)
 
 
 class Container(Layer):
@@ -204,7 +206,7 @@ class Last(Layer):
 class Masking(Layer):
     """As in Keras: a frame whose features all equal `value` becomes zeros, and later recurrent layers skip it.
 
-    With None, later layers skip nothing, whatever earlier ones did.
+    NaN equals NaN here. With None, later layers skip nothing, whatever earlier ones did.
     """
 
     def __init__(self, value: float | None = 0.0, *, dtype: Any = "float32", layout: str = "TNS") -> None:
@@ -213,9 +215,21 @@ class Masking(Layer):
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         if self._options["value"] is None:
             return x._replace(live=None)
-        value = graph.add_constant(np.array(self._options["value"]))._replace(width=x.view.width, varies=False)
-        live = graph.reduce_rows("largest", graph.apply("not_equal", x.view, value))
-        return x._replace(view=graph.apply("mul", x.view, live), live=live._replace(width=1, varies=True))
+        value = self._options["value"]
+
+        def differs_from(number: float) -> View:
+            constant = graph.add_constant(np.array(number))._replace(width=x.view.width, varies=False)
+            return graph.apply("not_equal", x.view, constant)
+
+        if math.isnan(value):
+            differs = graph.apply(Formula("affine", -1, 1), graph.apply("not_equal", x.view, x.view))
+        else:
+            differs = differs_from(value)
+            if self.dtype == FLOAT64 and FLOAT32_RANGE[0] < abs(value) < FLOAT32_RANGE[1]:
+                # Float32 input holds the value rounded.
+                differs = graph.apply("min", differs, differs_from(float(np.float32(value))))
+        live = graph.reduce_rows("largest", differs)
+        return x._replace(view=graph.apply("keep", x.view, live), live=live._replace(width=1, varies=True))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         raise NotImplementedError(NO_MASK_GRADIENT)

@@ -1,0 +1,59 @@
+"""Lets a long call answer Ctrl-C, by running Python's signal handlers ten times a second."""
+import os
+import threading
+
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.math cimport INFINITY
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from rnnstream.kernels.table cimport float_mode, is_set, set_flag, set_float_mode
+
+
+cdef extern from "Python.h":
+    # Declared without its exception, which stays pending until the call has wound down.
+    int run_handlers "PyErr_CheckSignals"()
+
+
+# Winning the GIL back from a busy thread takes 5 ms.
+cdef double PERIOD = 0.1
+cdef double WORK_BETWEEN_LOOKS = 4e6
+cdef unsigned long main_thread
+
+
+def note_main_thread():
+    """Python runs signal handlers there alone."""
+    global main_thread
+    main_thread = threading.main_thread().ident
+
+
+note_main_thread()
+os.register_at_fork(after_in_child=note_main_thread)
+
+
+cdef double time() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + 1e-9 * now.tv_nsec
+
+
+cdef bint on_main_thread() noexcept:
+    return <unsigned long>PyThread_get_thread_ident() == main_thread
+
+
+cdef Watch new_watch(int* stopped, bint answers) noexcept nogil:
+    return Watch(stopped, 0, time() if answers else INFINITY, float_mode())
+
+
+cdef bint look(Watch* watch) noexcept nogil:
+    if watch.answered < INFINITY and not is_set(watch.stopped) and time() - watch.answered > PERIOD:
+        mode = float_mode()
+        set_float_mode(watch.float_mode)
+        with gil:
+            if run_handlers() < 0:
+                set_flag(watch.stopped)
+        set_float_mode(mode)
+        watch.answered = time()
+    if is_set(watch.stopped):
+        return True
+    watch.credit = WORK_BETWEEN_LOOKS
+    return False
