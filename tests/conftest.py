@@ -20,6 +20,6 @@ def pytest_runtest_makereport(item, call):
 
 
 def fail_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and "needs a GPU" not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"No test may skip in CI: {report.longrepr}"
     return report

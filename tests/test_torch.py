@@ -143,12 +143,11 @@ def test_the_sru_module_has_right_gradients_and_converts():
     close(rs.from_torch(module).run(x).y, module(x)[0])
 
 
-def test_our_modules_refuse_what_they_cannot_do():
+def test_our_modules_refuse_what_torchs_do():
     module = modules.LSTM(3, 4)
-    for x, message in ((torch.ones(2, 5), "3 features"), (torch.ones(2, 3).half(), "float32 or float64")):
-        with pytest.raises(RuntimeError, match=message):
-            module(x)
-    with pytest.raises(RuntimeError, match=r"must be torch\.float64 on the CPU"):
+    with pytest.raises(RuntimeError, match="3 features"):
+        module(torch.ones(2, 5))
+    with pytest.raises((RuntimeError, ValueError), match="dtype"):
         module(torch.ones(2, 3).double())
     module.bias_ih_l0 = nn.Parameter(torch.ones(3))
     with pytest.raises(RuntimeError, match=r"bias_ih must have shape \(16,\)"):

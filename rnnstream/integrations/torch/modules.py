@@ -1,90 +1,18 @@
-"""`LSTM` and `GRU` modules that replace torch.nn's on the CPU, and an `SRU`.
-
-They use as many threads as `torch.get_num_threads()` allows.
-"""
+"""The modules: their layouts, packed sequences and stacks."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import torch
 
 from rnnstream.arrays import Array
-from rnnstream.backprop import Frames, advance, record, unwind
-from rnnstream.extras import require
-from rnnstream.graph.steps import DEFAULT_ACTIVATIONS, make_cell
-from rnnstream.importers.pytorch import MATRICES, cell_arrays
-
-if TYPE_CHECKING:
-    import torch
-else:
-    torch = require("torch", "torch")
-
-OPTIONS = {"activations": DEFAULT_ACTIVATIONS, "reset_after": True}
-
-
-def _cell_weights(kind: str, names: tuple[str, ...], tensors: tuple[torch.Tensor, ...]) -> dict[str, Array]:
-    arrays = {name: tensor.detach().contiguous().numpy() for name, tensor in zip(names, tensors, strict=True)}
-    if kind == "sru":
-        return {"w_x" if name == "weight" else name: array for name, array in arrays.items()}
-    return cell_arrays(arrays, kind == "gru")
-
-
-class _Direction(torch.autograd.Function):
-    """One direction of one layer, on (time, row, feature) frames and a state of c then y."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        kind: str,
-        frames: Frames,
-        names: tuple[str, ...],
-        x: torch.Tensor,
-        state: torch.Tensor,
-        *weights: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        cell = make_cell(kind, _cell_weights(kind, names, weights), OPTIONS, frames.form)
-        lines = state.detach().numpy().copy()
-        y, tape = record(cell, frames, x.detach().numpy(), lines)
-        ctx.save_for_backward(x, torch.from_numpy(tape), *weights)
-        ctx.call = (kind, frames, names)
-        return torch.from_numpy(y), torch.from_numpy(lines)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor, dstate: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (kind, frames, names), (x, tape, *weights) = ctx.call, ctx.saved_tensors
-        arrays, lines = _cell_weights(kind, names, tuple(weights)), dstate.numpy().copy()
-        cell = make_cell(kind, arrays, OPTIONS, frames.form, backward=True)
-        wants_dx = ctx.needs_input_grad[3]
-        dx, d = unwind(
-            kind, cell, arrays, frames, x.detach().numpy(), tape.numpy(), dy.numpy(), lines, wants_dx=wants_dx
-        )
-        recurrent_bias = d["bias"].copy()
-        if "candidate_bias" in d:
-            recurrent_bias[-cell.units :] = d["candidate_bias"]
-        by_name = {"weight": d["w_x"], "bias": d["bias"], "bias_ih": d["bias"], "bias_hh": recurrent_bias}
-        by_name.update({theirs: d[ours].T for theirs, ours in MATRICES.items() if ours in d})
-        gradients = map(torch.from_numpy, (lines, *(by_name[name] for name in names)))
-        return None, None, None, torch.from_numpy(dx) if wants_dx else None, *gradients
-
-
-def _run_direction(
-    kind: str, frames: Frames, x: torch.Tensor, state: torch.Tensor, weights: dict[str, torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    names, tensors = tuple(weights), tuple(weights.values())
-    for name, tensor in (("input", x), ("the state", state), *weights.items()):
-        if not tensor.is_cpu or tensor.dtype != x.dtype:
-            raise RuntimeError(f"{name} must be {x.dtype} on the CPU, got {tensor.dtype} on {tensor.device}.")
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, state, *tensors)):
-        return _Direction.apply(kind, frames, names, x, state, *tensors)  # type: ignore[no-untyped-call,no-any-return]
-    lines = state.detach().numpy().copy()
-    cell = make_cell(kind, _cell_weights(kind, names, tensors), OPTIONS, frames.form)
-    return torch.from_numpy(advance(cell, frames, x.detach().numpy(), lines)[0]), torch.from_numpy(lines)
+from rnnstream.backprop import Frames
+from rnnstream.integrations.torch import stock
+from rnnstream.integrations.torch.direction import run_direction
 
 
 def _frames(x: torch.Tensor, inputs: int, lengths: Array | None = None) -> Frames:
-    if x.dtype not in (torch.float32, torch.float64):
-        raise RuntimeError(f"input must be float32 or float64, got {x.dtype}.")
     if x.shape[2] != inputs:
         raise RuntimeError(f"input must have {inputs} features, got {x.shape[2]}.")
     return Frames(x.shape[0], x.shape[1], np.dtype(f"f{x.element_size()}"), lengths, threads=torch.get_num_threads())
@@ -143,7 +71,7 @@ def _run_stack(
         for suffix in suffixes:
             weights = {name: getattr(module, f"{name}_l{layer}{suffix}") for name in names}
             _check_shapes(module, weights, x.shape[2])
-            y, final = _run_direction(kind, frames.turned() if suffix else frames, x, state[len(finals)], weights)
+            y, final = run_direction(kind, frames.turned() if suffix else frames, x, state[len(finals)], weights)
             ys.append(y)
             finals.append(final)
         x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]
@@ -164,20 +92,44 @@ def _check_shapes(module: torch.nn.RNNBase, weights: dict[str, torch.Tensor], in
             raise RuntimeError(f"{name} must have shape {shapes.get(name, (gates,))}, got {tuple(tensor.shape)}.")
 
 
-class LSTM(torch.nn.LSTM):
-    """`torch.nn.LSTM` on rnnstream's kernels, for float32 and float64 on the CPU. It has first derivatives only."""
+class _Replacement(torch.nn.RNNBase):
+    """What the two share. `_stock` is the class that each replaces."""
 
-    def forward(self, input: Any, hx: tuple[torch.Tensor, torch.Tensor] | None = None) -> Any:
-        output, (c, y) = _run_stack(self, input, [None, None] if hx is None else [hx[1], hx[0]])
-        return output, (y, c)
+    _stock: type[torch.nn.RNNBase]
+
+    def forward(self, input: Any, hx: Any = None) -> Any:
+        if isinstance(input, torch.fx.Proxy):
+            # torch.fx keeps only torch.nn's own modules whole.
+            tracer: Any = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input, hx), {})
+        is_pair = self.mode == "LSTM"
+        state = [None] * (1 + is_pair) if hx is None else list(hx)[::-1] if is_pair else [hx]
+        x = input.data if isinstance(input, torch.nn.utils.rnn.PackedSequence) else input
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        if not (stock.kernels_serve(x, *weights, *([] if hx is None else state)) and x.numel()):
+            return self._stock.forward(self, input, hx)
+        output, final = _run_stack(self, input, state)
+        return output, tuple(final[::-1]) if is_pair else final[0]
+
+    def __prepare_scriptable__(self) -> torch.nn.RNNBase:
+        """TorchScript compiles PyTorch's own module, on the same parameters."""
+        if type(self).forward is not _Replacement.forward:
+            raise RuntimeError(f"TorchScript cannot compile {type(self).__name__}; derive it from torch.nn's class.")
+        module = self._stock.__new__(self._stock)
+        module.__dict__.update(self.__dict__)
+        return module
 
 
-class GRU(torch.nn.GRU):
-    """`torch.nn.GRU` on rnnstream's kernels, for float32 and float64 on the CPU. It has first derivatives only."""
+class LSTM(_Replacement, torch.nn.LSTM):
+    """`torch.nn.LSTM` on rnnstream's kernels. A call that they cannot serve goes to PyTorch's."""
 
-    def forward(self, input: Any, hx: torch.Tensor | None = None) -> Any:
-        output, (y,) = _run_stack(self, input, [hx])
-        return output, y
+    _stock = torch.nn.LSTM
+
+
+class GRU(_Replacement, torch.nn.GRU):
+    """`torch.nn.GRU` on rnnstream's kernels. A call that they cannot serve goes to PyTorch's."""
+
+    _stock = torch.nn.GRU
 
 
 class SRU(torch.nn.Module):
@@ -200,13 +152,18 @@ class SRU(torch.nn.Module):
 
     def forward(self, input: torch.Tensor, c0: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         x, single = _time_first(input, self.batch_first), input.dim() == 2
-        frames, finals = _frames(x, self.hidden_size), []
+        finals = []
         for layer, state in enumerate(_initial(c0, x, single, self.num_layers, self.hidden_size)):
             weights = {name: getattr(self, f"{name}_l{layer}") for name in self._shapes()}
-            if {name: tuple(tensor.shape) for name, tensor in weights.items()} != self._shapes():
+            if not stock.kernels_serve(x, state, *weights.values()):
+                x, final = stock.sru(x, state, *weights.values())
+            elif {name: tuple(tensor.shape) for name, tensor in weights.items()} != self._shapes():
                 raise RuntimeError(f"The parameters of layer {layer} must have the shapes {self._shapes()}.")
-            x, final = _run_direction("sru", frames, x, state, weights)
+            else:
+                x, final = run_direction("sru", _frames(x, self.hidden_size), x, state, weights)
             finals.append(final)
-        return _like_input(x, single, self.batch_first), torch.stack(finals).squeeze(1) if single else torch.stack(
-            finals
-        )
+        c = torch.stack(finals)
+        return _like_input(x, single, self.batch_first), c.squeeze(1) if single else c
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError("TorchScript cannot compile the SRU. Use torch.jit.trace, which keeps its length free.")
