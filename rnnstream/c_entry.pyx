@@ -96,7 +96,9 @@ cdef class CEntry:
     def ctypes(self):
         """The function for ctypes and Numba: (context, address of x, address of y, steps) -> status."""
         pointer = ctypes.c_void_p
-        return ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, pointer, ctypes.c_size_t)(self.function)
+        function = ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, pointer, ctypes.c_size_t)(self.function)
+        function.entry = self  # which the context points to
+        return function
 
     @property
     def input_size(self):

@@ -140,7 +140,9 @@ class Model(ABC):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file that `load` reads on any machine. A failed save leaves the old file as it was."""
         if (suffix := os.path.splitext(path)[1]).lower() in container.FOREIGN_SUFFIXES:
-            raise ValueError(f"Cannot save {path}: {suffix} names another format. Choose a name ending in .safetensors.")
+            raise ValueError(
+                f"Cannot save {path}: {suffix} names another format. Choose a name ending in .safetensors."
+            )
         description, arrays = self._describe()
         description.update(precision=self._precision, layout=self._layout, metadata=self._metadata)
         with container.AtomicFile(path) as draft:

@@ -3,6 +3,4 @@ from rnnstream.graph.frame import Port
 from rnnstream.state import StateLayout
 
 class Runner:
-    def __init__(
-        self, plan: Plan, inputs: list[Port], outputs: list[Port], layout: StateLayout
-    ) -> None: ...
+    def __init__(self, plan: Plan, inputs: list[Port], outputs: list[Port], layout: StateLayout) -> None: ...

@@ -28,7 +28,11 @@ class State(Mapping[str, Array]):
 
     def to_bytes(self) -> bytes:
         """A versioned form without pickle. It restores only into the model that it came from."""
-        return container.pack("state", {"model": self._fingerprint(), "names": list(self)}, self._arrays)
+        return self._to_bytes_with({})
+
+    def _to_bytes_with(self, notes: Mapping[str, Array]) -> bytes:
+        """`from_bytes` passes over the notes, which are arrays under other names than the state's."""
+        return container.pack("state", {"model": self._fingerprint(), "names": list(self)}, {**self._arrays, **notes})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "State":

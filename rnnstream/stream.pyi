@@ -7,7 +7,9 @@ from rnnstream.runner import Runner
 from rnnstream.state import State
 
 class Stream:
-    def __init__(self, model: Model, runner: Runner, batch: int | None, state: Mapping[str, Any] | None, threads: int) -> None: ...
+    def __init__(
+        self, model: Model, runner: Runner, batch: int | None, state: Mapping[str, Any] | None, threads: int
+    ) -> None: ...
     @property
     def model(self) -> Model: ...
     @property

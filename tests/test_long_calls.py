@@ -38,7 +38,11 @@ def test_ctrl_c_stops_a_long_call_and_changes_no_state(call, threads):
     """Left alone, each of these calls would take minutes."""
     model = rs.Sequential(rs.LSTM.random(1, 700), rs.Dense.random(700, 1))
     state = model.run(normal(3, 1)).state
-    stream, pool, out = model.stream(2, state=state, threads=threads), model.pool(threads), np.full((10**6, 2, 1), 7, "f")
+    stream, pool, out = (
+        model.stream(2, state=state, threads=threads),
+        model.pool(threads),
+        np.full((10**6, 2, 1), 7, "f"),
+    )
     handles, before = [pool.open(state), pool.open(state)], stream.state
     calls = {
         "run": lambda: model.run(endless(2), threads=threads),

@@ -138,6 +138,29 @@ def test_a_child_forked_in_mid_call_works(dtype, with_torch):
     assert result.returncode == 0, result.stderr
 
 
+BLAS_THREADS = """
+import time, numpy as np, rnnstream as rs
+def work(size, rows):
+    for dtype in ("float32", "float64"):
+        model, x = rs.LSTM.random(size, size, dtype=dtype), np.ones((2, rows, size), dtype)
+        model.vjp(x)[1](model.run(x).y)
+def others():
+    time.sleep(1)  # BLAS's threads spin for a while, also when they start
+    return time.process_time() - time.thread_time()
+work(2, 2)
+before = others()
+for size, rows in ((100, 1), (300, 2), (129, 257), (400, 30)):
+    work(size, rows)
+print(others() - before)
+"""
+
+
+@pytest.mark.once
+def test_blas_starts_no_thread_of_its_own():
+    result = run_script(BLAS_THREADS, OPENBLAS_NUM_THREADS="2", MKL_NUM_THREADS="2")
+    assert float(result.stdout) < 0.01, result.stderr
+
+
 def test_import_and_a_step_load_neither_scipy_nor_torch():
     script = "import sys, rnnstream as rs; rs.GRU.random(2, 3).stream().step([1, 2]); print(*sys.modules)"
     modules = run_script(script, RNNSTREAM_KERNELS="").stdout.split()

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -25,8 +25,8 @@ pytestmark = [
 MODEL = build("stack", 3, 5).model
 
 
-@pytest.fixture(scope="module")
-def spark(tmp_path_factory):
+@pytest.fixture(scope="module", params=["classic", "connect"])
+def spark(request, tmp_path_factory):
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     settings = {"spark.ui.enabled": "false", "spark.sql.shuffle.partitions": 2, "spark.driver.host": "127.0.0.1"}
     settings |= {
@@ -35,7 +35,13 @@ def spark(tmp_path_factory):
     }
     # Batches without data would keep a query with an expiry from ever finishing.
     settings["spark.sql.streaming.noDataMicroBatches.enabled"] = "false"
-    session = sql.SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
+    # It has summer time, which a timestamp without a zone must not feel.
+    settings["spark.sql.session.timeZone"] = "Europe/Berlin"
+    builder = sql.SparkSession.Builder().config(map=settings)
+    if request.param == "connect":
+        pytest.importorskip("grpc_status")
+        builder = builder.config("spark.connect.grpc.binding.address", "127.0.0.1").remote("local[2]")
+    session = (builder if request.param == "connect" else builder.master("local[2]")).getOrCreate()
     yield session
     session.stop()
 
@@ -70,7 +76,8 @@ def test_scoring_tokens_and_bad_frames(spark):
 class Feed:
     """A query that reads each file as one micro-batch, and restarts from its checkpoint at each `run`."""
 
-    def __init__(self, spark, folder, **options):
+    def __init__(self, spark, folder, model=MODEL, time="timestamp", **options):
+        self.model, self.schema = model, f"key string, time {time}, x array<float>"
         self.spark, self.folder, self.options, self.files = spark, folder, options, 0
         (folder / "in").mkdir(parents=True)
 
@@ -80,10 +87,10 @@ class Feed:
             path = self.folder / "in" / f"{self.files}.json"
             path.write_text("\n".join(json.dumps({"key": key, "time": t, "x": x}) for key, t, x in batch))
             os.utime(path, (1e9 + self.files,) * 2)
-        reader = self.spark.readStream.schema("key string, time timestamp, x array<float>").option(
-            "maxFilesPerTrigger", 1
+        reader = self.spark.readStream.schema(self.schema).option("maxFilesPerTrigger", 1)
+        result = on_spark.stream_by_key(
+            reader.json(str(self.folder / "in")), self.model, "key", "time", "x", **self.options
         )
-        result = on_spark.stream_by_key(reader.json(str(self.folder / "in")), MODEL, "key", "time", "x", **self.options)
         query = result.writeStream.option("checkpointLocation", str(self.folder / "checkpoint")).start(
             str(self.folder / "out")
         )
@@ -116,10 +123,28 @@ def test_a_restart_gives_the_output_of_an_unbroken_run(spark, tmp_path):
         assert_array_equal([row.output for row in rows], MODEL.run(x[key]).y)
 
 
-def test_an_idle_key_expires(spark, tmp_path):
+def test_an_idle_key_expires_also_across_a_restart(spark, tmp_path):
     feed, frame = Feed(spark, tmp_path, expiry=timedelta(milliseconds=50)), [1.0, 2.0, 3.0]
-    feed.run([("a", 1, frame)])
+    feed.run([("a", 1, frame), ("c", 1, frame)])
     time.sleep(0.1)
-    rows = feed.run([("b", 2, frame)], [("a", 3, frame)])
-    assert [row.status for row in rows] == ["first"] * 3
-    assert_allclose(rows[1].output, MODEL.stream().step(frame))
+    rows = feed.run([("b", 2, frame), ("c", 2, frame)], [("a", 3, frame)])
+    assert [row.status for row in rows] == ["first"] * 5
+    assert_allclose([row.output for row in rows], [MODEL.stream().step(frame)] * 5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "times"),
+    [
+        ("timestamp_ntz", [datetime(1969, 12, 31, 23, 59, 59, 1), datetime(2026, 3, 29, 2, 30, 0, 999999)]),
+        ("date", [date(1969, 12, 31), date(2026, 3, 29)]),
+        ("long", [-1, 2**62 + 1]),
+    ],
+)
+def test_kinds_of_time_and_a_token_out_of_range(spark, tmp_path, kind, times):
+    model = rs.Sequential(rs.Embedding.random(5, 2), rs.GRU.random(2, 3))
+    early, late = (t if kind == "long" else t.isoformat() for t in times)
+    batch = [("a", late, [4]), ("a", early, [1]), ("b", early, [5]), ("b", late, [2]), ("c", late, [0.5])]
+    rows = Feed(spark, tmp_path, model, kind).run(batch)
+    assert [row.time for row in rows] == [*times, *times, times[1]]
+    assert [row.status for row in rows] == ["first", "next", "invalid", "first", "invalid"]
+    assert_array_equal([row.output for row in rows if row.output], [*model.run([1, 4]).y, *model.run([2]).y])

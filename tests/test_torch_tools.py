@@ -76,7 +76,9 @@ def penalty(net, x):
 
 
 def func_grad(net, x):
-    return func.grad(lambda weights: func.functional_call(net, weights, (x,)).square().sum())(dict(net.named_parameters()))
+    return func.grad(lambda weights: func.functional_call(net, weights, (x,)).square().sum())(
+        dict(net.named_parameters())
+    )
 
 
 def forward_mode(net, x):

@@ -10,9 +10,7 @@ from rnnstream.importers.load import load
 def main(options: argparse.Namespace) -> None:
     out = Path(options.out)
     if out.resolve() == Path(options.model).resolve():
-        raise ValueError(
-            f"{out} is the source. Choose a new name ending in .safetensors."
-        )
+        raise ValueError(f"{out} is the source. Choose a new name ending in .safetensors.")
     model = load(options.model, **options.loading)
     if isinstance(model, WindowModel):
         if options.steps is None:

@@ -130,9 +130,7 @@ class Job:
 
     def saved(self) -> bytes:
         assert self.stream
-        metadata, arrays = container.read_safetensors(self.stream.state.to_bytes())
-        extra = {PENDING: self.framer.pending} if self.framer else {}
-        return container.pack("state", container.unpack("state", metadata, arrays), {**arrays, **extra})
+        return self.stream.state._to_bytes_with({PENDING: self.framer.pending} if self.framer else {})
 
 
 def main(options: argparse.Namespace) -> None:

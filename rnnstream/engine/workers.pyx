@@ -16,7 +16,7 @@ from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, float_mode, set_float_mod
 
 
 cdef extern from "pythread.h" nogil:
-    bint acquire_within "PyThread_acquire_lock_timed"(PyThread_type_lock lock, long long microseconds, int interruptible)
+    bint acquire_within "PyThread_acquire_lock_timed"(PyThread_type_lock lock, long long microseconds, int on_signal)
 
 
 cdef enum:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rnnstream.arrays import Array
+from rnnstream.container import read_safetensors
 from rnnstream.extras import require
 from rnnstream.graph_model import WindowModel
 from rnnstream.model import Model
@@ -23,6 +24,7 @@ pa = require("pyarrow", "spark")
 pd = require("pandas", "spark")
 
 MOST_PADDED_NUMBERS = 2**22  # in one call
+DEADLINE = "expires at"  # a note in a key's saved state, in milliseconds of processing time
 
 
 def _sizes(model: Model) -> tuple[int, int]:
@@ -93,13 +95,35 @@ def score(df: Any, model: Model, input_col: str, output_col: str = "output", *, 
             f"{input_col!r} must be an array of frames, got {df.schema[input_col].dataType.simpleString()}."
         )
     output_type = _frame_type(model) if model._collapsed else types.ArrayType(_frame_type(model))
-    shared = df.sparkSession.sparkContext.broadcast(model)
 
     def score_batches(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            yield batch.append_column(output_col, _score_batch(shared.value, batch[input_col], input_col, threads))
+            yield batch.append_column(output_col, _score_batch(model, batch[input_col], input_col, threads))
 
     return df.mapInArrow(score_batches, types.StructType([*df.schema, types.StructField(output_col, output_type)]))
+
+
+def _time_conversions(kind: Any) -> tuple[str, str]:
+    """SQL from the column `time` to an integer that no time zone affects, and back."""
+    if isinstance(kind, types.TimestampType):
+        return "unix_micros(time)", "timestamp_micros(time)"
+    if isinstance(kind, types.TimestampNTZType):
+        epoch = "TIMESTAMP_NTZ '1970-01-01 00:00:00'"
+        days, micros = "CAST(time DIV 86400000000 AS INT)", "CAST(time % 86400000000 AS DECIMAL(12)) * 0.000001"
+        number = f"CAST(CAST(time - {epoch} AS DECIMAL(20, 6)) * 1000000 AS BIGINT)"
+        return number, f"{epoch} + make_dt_interval({days}, 0, 0, {micros})"
+    if isinstance(kind, types.DateType):
+        return "unix_date(time)", "date_from_unix_date(CAST(time AS INT))"
+    return "time", f"CAST(time AS {kind.simpleString()})"
+
+
+def _feed(stream: Any, frames: Array) -> list[Array | None]:
+    """Return each frame's output, or None where the model refuses it for a token out of range."""
+    try:
+        return list(stream.process(frames).reshape(len(frames), -1))
+    except IndexError:
+        # A failed call changes nothing, so each half can be tried in turn.
+        return [None] if len(frames) == 1 else [y for half in np.array_split(frames, 2) for y in _feed(stream, half)]
 
 
 def stream_by_key(
@@ -121,21 +145,20 @@ def stream_by_key(
     - "first": it began a stream, because its key is new or had been idle for `expiry` of processing time.
     - "next": it continued a stream.
     - "late": it is older than its key's state, so it was not fed in and has no output.
-    - "invalid": its time or frame is null, or its frame has the wrong size or is not finite. Nor was it fed in.
+    - "invalid": its time or frame is null, or its frame has the wrong size, is not finite or holds a token out
+      of range. Nor was it fed in.
     """
-    width, _ = _sizes(model)
+    (width, _), (frame_shape,) = _sizes(model), model.inputs.values()
     model.stream(carry=carry)
     _check_columns(df, [key_col, time_col, input_col], [])
     _check_columns(df.select(key_col, time_col), [], [output_col, "status"])
-    is_timestamp = isinstance(df.schema[time_col].dataType, types.TimestampType)
-    if not (is_timestamp or isinstance(df.schema[time_col].dataType, types.IntegralType)):
-        raise ValueError(f"{time_col!r} must be a timestamp or an integer.")
+    time_type = df.schema[time_col].dataType
+    if not isinstance(time_type, types.TimestampType | types.TimestampNTZType | types.DateType | types.IntegralType):
+        raise ValueError(f"{time_col!r} must be a timestamp, a date or an integer, got {time_type.simpleString()}.")
     if expiry is not None and expiry < timedelta(milliseconds=1):
         raise ValueError(f"expiry must be at least a millisecond, or None, got {expiry}.")
-    shared = df.sparkSession.sparkContext.broadcast(model)
-    functions = require("pyspark.sql.functions", "spark")
-    # As an integer, time is free of time zones, and as text it survives pandas' floats for columns with nulls.
-    clock = (functions.unix_micros(df[time_col]) if is_timestamp else df[time_col]).cast("string")
+    lifetime = expiry // timedelta(milliseconds=1) if expiry else 0
+    to_number, from_number = _time_conversions(time_type)
 
     def advance(key: Any, parts: Iterator[Any], saved: Any) -> Iterator[Any]:
         if saved.hasTimedOut:
@@ -145,31 +168,38 @@ def stream_by_key(
         times = np.array([-(2**63) if pd.isna(text) else int(text) for text in rows["time"]], np.int64)
         order = np.argsort(times, kind="stable")
         rows, times = rows.iloc[order], times[order]
-        frames = [np.ravel(np.array(frame, float)) for frame in rows["frame"]]
+        with np.errstate(over="ignore"):
+            frames = [np.ravel(np.array(frame, float)).astype(model.dtype) for frame in rows["frame"]]
         valid = (times > -(2**63)) & [len(frame) == width and np.isfinite(frame).all() for frame in frames]
+        now = saved.getCurrentProcessingTimeMs() if lifetime else 0
+        # Spark times a key out only in a batch that has no row for it, and does not tell us its deadline.
+        if saved.exists and now > read_safetensors(bytes(saved.get[0]))[1].get(DEADLINE, now):
+            saved.remove()
         state, latest = (State.from_bytes(saved.get[0]), saved.get[1]) if saved.exists else (None, -(2**63))
         fed = np.flatnonzero(valid & (times >= latest))
-        outputs, status = [None] * len(rows), np.where(valid, "late", "invalid").astype(object)
+        outputs: list[Array | None] = [None] * len(rows)
+        status = np.where(valid, "late", "invalid").astype(object)
         if len(fed):
-            stream = shared.value.stream(state=state, carry=carry)
-            y = stream.process(
-                np.array([frames[row] for row in fed]).reshape(len(fed), *stream.model.inputs.popitem()[1])
-            )
-            for row, output in zip(fed, y.reshape(len(fed), -1), strict=True):
-                outputs[row], status[row] = output, "next"
+            stream = model.stream(state=state, carry=carry)
+            results = _feed(stream, np.array([frames[row] for row in fed]).reshape(len(fed), *frame_shape))
+            for row, output in zip(fed, results, strict=True):
+                outputs[row], status[row] = output, "invalid" if output is None else "next"
+            fed = fed[status[fed] == "next"]
+        if len(fed):
             status[fed[0]] = "next" if saved.exists else "first"
-            saved.update((stream.state.to_bytes(), int(times[fed[-1]])))
-        if expiry is not None and saved.exists:
-            saved.setTimeoutDuration(expiry // timedelta(milliseconds=1))
+            state, latest = stream.state, int(times[fed[-1]])
+        if state is not None:
+            saved.update((state._to_bytes_with({DEADLINE: np.array(now + lifetime)} if lifetime else {}), latest))
+            if lifetime:
+                saved.setTimeoutDuration(lifetime)
         yield rows[["key", "time"]].assign(output=pd.Series(outputs, rows.index, object), status=status)
 
     # The row's other columns stay out of pandas, which would turn their nulls into NaN.
-    rows = df.select(df[key_col].alias("key"), clock.alias("time"), df[input_col].alias("frame"))
+    # So would an integer time, which therefore travels as text.
+    rows = df.select(df[key_col].alias("key"), df[time_col].alias("time"), df[input_col].alias("frame"))
+    rows = rows.selectExpr("key", f"CAST({to_number} AS STRING) AS time", "frame")
     added = [types.StructField("output", _frame_type(model)), types.StructField("status", types.StringType())]
     schema, timeout = types.StructType([*rows.schema[:2], *added]), "ProcessingTimeTimeout" if expiry else "NoTimeout"
     result = rows.groupBy("key").applyInPandasWithState(advance, schema, "state binary, time long", "append", timeout)
-    time = result["time"].cast("long")
-    time = functions.timestamp_micros(time) if is_timestamp else time.cast(df.schema[time_col].dataType)
-    return result.select(
-        result["key"].alias(key_col), time.alias(time_col), result["output"].alias(output_col), "status"
-    )
+    result = result.withColumn("time", result["time"].cast("long"))
+    return result.selectExpr("key", from_number, "output", "status").toDF(key_col, time_col, output_col, "status")

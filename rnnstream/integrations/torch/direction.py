@@ -66,7 +66,7 @@ def _stock_gradients(
     kind: str, frames: Frames, inputs: tuple[torch.Tensor, ...], wanted: tuple[bool, ...], dresults: Any
 ) -> list[torch.Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):  # type: ignore[no-untyped-call]
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Views keep apart the gradients of inputs that are one tensor, or that depend on each other.
         views = [tensor.view_as(tensor) for tensor in inputs]
         results = stock.run_direction(kind, frames, *views)

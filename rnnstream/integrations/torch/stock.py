@@ -13,7 +13,7 @@ PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 def kernels_serve(*tensors: Any) -> bool:
     """Whether these are plain memory of one float type, and nothing records or transforms PyTorch's operators."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch.is_autocast_enabled("cpu"):
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
@@ -33,7 +33,8 @@ def run_direction(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """On (time, row, feature) frames and a state of c then y. `weights` are in PyTorch's order."""
     if kind == "sru":
-        return sru(x, state, *weights)
+        y, final = sru(x, state, *weights)
+        return y, final
     lengths = torch.full((frames.rows,), frames.steps) if frames.lengths is None else torch.tensor(frames.lengths)
     time = torch.arange(frames.steps)[:, None]
     order = torch.where(time < lengths, lengths - 1 - time, time) if frames.reverse else time
