@@ -1,18 +1,23 @@
 """A fast CPU runtime for LSTM, GRU and SRU networks, a frame or a batch at a time."""
 
-from rnnstream.config import get_include, show_config
-from rnnstream.framer import Framer
-from rnnstream.importers.load import load
-from rnnstream.importers.pytorch import from_torch
+import sys
+
+from rnnstream.engine.config import get_include, show_config
+from rnnstream.formats.load import load
+from rnnstream.formats.pytorch import from_torch
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual, Reverse, Sequential
 from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
 from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
-from rnnstream.model import Gradients, Model, Result
-from rnnstream.pool import Pool
-from rnnstream.state import State
-from rnnstream.stream import Stream
+from rnnstream.models.framer import Framer
+from rnnstream.models.model import Gradients, Model, Result
+from rnnstream.models.pool import Pool
+from rnnstream.models.state import State
+from rnnstream.models.stream import Stream
+
+# States that were pickled by 0.1.0 name this module.
+sys.modules["rnnstream.state"] = sys.modules[State.__module__]
 
 __all__ = [
     "GRU",

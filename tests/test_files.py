@@ -18,7 +18,7 @@ from test_real_time import run_script
 from zoo import EVERY, build, normal
 
 import rnnstream as rs
-from rnnstream import container
+from rnnstream.common import container
 
 FIXTURES = Path(__file__).parent / "fixtures"
 reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -238,3 +238,9 @@ def test_damaged_copies_of_other_formats_load_or_are_refused(tmp_path, name, dat
         pytest.importorskip("onnx" if name.endswith("onnx") else "h5py")
         (tmp_path / name).write_bytes(damaged((FIXTURES / name).read_bytes(), data.draw))
     load_and_run(tmp_path / name)
+
+
+def test_a_state_that_the_first_release_pickled_still_opens():
+    state = pickle.loads((FIXTURES / "v1-layers.pickle").read_bytes())
+    assert state == rs.State.from_bytes((FIXTURES / "v1-layers.state").read_bytes())
+    assert rs.load(FIXTURES / "v1-layers.safetensors").stream(state=state).state == state

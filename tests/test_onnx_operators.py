@@ -10,8 +10,8 @@ from onnx_tools import Builder, assert_outputs, check_frame, expected, onnx
 from zoo import normal
 
 import rnnstream as rs
-from rnnstream.importers.onnx.interpreter import LAYOUT_OPERATORS
-from rnnstream.importers.onnx.operators import OPERATORS
+from rnnstream.formats.onnx.interpreter import LAYOUT_OPERATORS
+from rnnstream.formats.onnx.operators import OPERATORS
 
 CLAIMED = sorted({*OPERATORS, *LAYOUT_OPERATORS})
 # The inputs that may vary at run time, where that is not just the first. The rest become constants.

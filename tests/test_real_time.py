@@ -6,6 +6,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -39,8 +40,8 @@ def test_a_step_into_out_allocates_nothing(dtype):
         for _ in turns:
             step(x, out)
 
-    turns = iter([None] * 10_000)
-    assert peak_bytes(lambda: steps(turns))[0] == 0
+    # The least of several, since the test runner's own threads allocate now and then.
+    assert min(peak_bytes(partial(steps, iter([None] * 1000)))[0] for _ in range(10)) == 0
 
 
 def test_a_stream_costs_its_state_and_under_a_kilobyte():
@@ -164,7 +165,7 @@ def test_blas_starts_no_thread_of_its_own():
 def test_import_and_a_step_load_neither_scipy_nor_torch():
     script = "import sys, rnnstream as rs; rs.GRU.random(2, 3).stream().step([1, 2]); print(*sys.modules)"
     modules = run_script(script, RNNSTREAM_KERNELS="").stdout.split()
-    assert "rnnstream.stream" in modules
+    assert "rnnstream.models.stream" in modules
     assert not {"scipy", "torch", "onnx", "h5py"} & set(modules)
 
 

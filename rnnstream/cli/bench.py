@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Array
-from rnnstream.extras import require
-from rnnstream.importers.load import load
-from rnnstream.model import Model
+from rnnstream.common.arrays import Array
+from rnnstream.common.extras import require
+from rnnstream.formats.load import load
+from rnnstream.models.model import Model
 
 CHECKED_FRAMES, SEQUENCE_STEPS, TURNS = 50, 100, 10
 ORT_TYPES = {

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from rnnstream.graph_model import WindowModel
-from rnnstream.importers.load import load
+from rnnstream.formats.load import load
+from rnnstream.models.graph_model import WindowModel
 
 
 def main(options: argparse.Namespace) -> None:

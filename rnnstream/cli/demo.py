@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.layers.combinators import Sequential
 from rnnstream.layers.feedforward import Dense
 from rnnstream.layers.recurrent import GRU

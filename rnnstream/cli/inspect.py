@@ -4,10 +4,10 @@ import argparse
 from collections import Counter
 from collections.abc import Mapping
 
+from rnnstream.formats.load import load
 from rnnstream.graph.frame import Node
-from rnnstream.importers.load import load
 from rnnstream.layers.base import Layer
-from rnnstream.model import Model
+from rnnstream.models.model import Model
 
 
 def listing(items: Mapping[str, object]) -> str:

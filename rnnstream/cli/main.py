@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from rnnstream.formats.advice import MissingArgumentsError
 from rnnstream.graph.steps import DTYPES
-from rnnstream.importers.advice import MissingArgumentsError
 
 # The flag for each of load()'s arguments that is a dict.
 NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape"}

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream import container
-from rnnstream.arrays import Array
 from rnnstream.cli import sinks, sources
-from rnnstream.framer import Framer
-from rnnstream.graph_model import WindowModel
-from rnnstream.importers.load import load
-from rnnstream.model import Model
-from rnnstream.state import State
+from rnnstream.common import container
+from rnnstream.common.arrays import Array
+from rnnstream.formats.load import load
+from rnnstream.models.framer import Framer
+from rnnstream.models.graph_model import WindowModel
+from rnnstream.models.model import Model
+from rnnstream.models.state import State
 
 # The framer's samples are saved with the state, under a name that `State.from_bytes` passes over.
 PENDING = "framer pending"

@@ -8,9 +8,9 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from rnnstream.arrays import Array
-from rnnstream.container import AtomicFile
-from rnnstream.extras import require
+from rnnstream.common.arrays import Array
+from rnnstream.common.container import AtomicFile
+from rnnstream.common.extras import require
 
 Write: TypeAlias = Callable[[Array], object]
 PLOT_POINTS, PLOT_COLUMNS = 2000, 8

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import Array, as_numbers
-from rnnstream.extras import require
+from rnnstream.common.arrays import Array, as_numbers
+from rnnstream.common.extras import require
 
 BLOCK = 2**16  # numbers
 MOST_HEADER_LINES = 50

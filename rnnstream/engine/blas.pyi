@@ -1,3 +1,3 @@
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 
 def outer_sum(a: Array, b: Array, out: Array, threads: int) -> None: ...

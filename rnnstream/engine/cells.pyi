@@ -1,6 +1,6 @@
 from typing import TypeAlias
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 
 _Activations: TypeAlias = tuple[tuple[int, float, float], ...]
 

@@ -1,4 +1,4 @@
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 
 class Matrix:
     depth: int

@@ -1,4 +1,4 @@
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.engine.driver import Pass
 from rnnstream.engine.steps import Step
 

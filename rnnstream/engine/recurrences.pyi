@@ -1,6 +1,6 @@
 from typing import TypeAlias
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.engine.cells import Cell
 from rnnstream.engine.steps import Step
 from rnnstream.graph.frame import View

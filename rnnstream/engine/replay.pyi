@@ -1,6 +1,6 @@
 from collections.abc import Hashable
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.engine.plan import Plan
 
 def form_of(x: object, layout: object) -> Hashable: ...

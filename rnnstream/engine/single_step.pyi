@@ -1,6 +1,6 @@
 from typing import Any
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.engine.cells import Cell
 
 class SingleStep:

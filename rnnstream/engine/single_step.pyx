@@ -1,5 +1,5 @@
 """One step of one cell that also returns its gates, with as little as possible around it."""
-from rnnstream.arrays import as_exact
+from rnnstream.common.arrays import as_exact
 from rnnstream.engine.plan import plan_of_step
 from rnnstream.engine.recurrences import Recur
 

@@ -1,6 +1,6 @@
 from typing import TypeAlias
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.engine.matrix import Matrix
 from rnnstream.graph.frame import View
 

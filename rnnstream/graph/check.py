@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Shape
+from rnnstream.common.arrays import Shape
+from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY, MOST_ELEMENTS, MOST_NODES, check_limit
 from rnnstream.graph import schedule
 from rnnstream.graph.compile import state_part
 from rnnstream.graph.frame import Graph, Node, View
 from rnnstream.graph.steps import FUNCTIONS, GATE_COUNTS, cell_state_size
 from rnnstream.kernels.table import Function
-from rnnstream.limits import LARGEST_TENSOR, LARGEST_VOCABULARY, MOST_ELEMENTS, MOST_NODES, check_limit
 
 
 def require(condition: Any, problem: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import Array, Shape
+from rnnstream.common.arrays import Array, Shape
 
 
 class View(NamedTuple):

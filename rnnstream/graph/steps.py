@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT32, FLOAT64, Array
+from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
 from rnnstream.engine import cells, recurrences, steps
 from rnnstream.engine.matrix import Matrix
 from rnnstream.graph.frame import IDENTITY, Formula, Node

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Array
-from rnnstream.container import read_safetensors
-from rnnstream.extras import require
-from rnnstream.graph_model import WindowModel
-from rnnstream.model import Model
-from rnnstream.sequences import features
-from rnnstream.state import State
+from rnnstream.common.arrays import Array
+from rnnstream.common.container import read_safetensors
+from rnnstream.common.extras import require
+from rnnstream.models.graph_model import WindowModel
+from rnnstream.models.model import Model
+from rnnstream.models.sequences import features
+from rnnstream.models.state import State
 
 types = require("pyspark.sql.types", "spark")
 pa = require("pyarrow", "spark")

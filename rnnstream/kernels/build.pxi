@@ -13,8 +13,11 @@ include "vectors.pxi"
 include "functions.pxi"
 include "product.pxi"
 include "arrays.pxi"
-include "updates.pxi"
-include "backward_updates.pxi"
+include "cells/shared.pxi"
+include "cells/lstm.pxi"
+include "cells/gru.pxi"
+include "cells/sru.pxi"
+include "cells/rnn.pxi"
 
 cdef Kernels kernels = Kernels(
     itemsize=sizeof(real), lanes=LANES,

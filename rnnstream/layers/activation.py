@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Array
-from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.common.arrays import Array
 from rnnstream.engine.steps import Chain, Elementwise
 from rnnstream.graph.frame import Formula, Graph, View, whole
 from rnnstream.graph.steps import coded
 from rnnstream.layers.base import Layer, Signal
+from rnnstream.models.backprop import Frames, Pullback, Tape
 
 # The default alpha and beta of each activation that has them.
 PARAMETERS: dict[str, tuple[float, ...]] = {

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rnnstream.arrays import Array, Shape, as_count, as_exact, read_only
-from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.common.arrays import Array, Shape, as_count, as_exact, read_only
 from rnnstream.graph.frame import Graph, Port, View
-from rnnstream.model import Gradients, Model, Result
-from rnnstream.sequences import Sequences
-from rnnstream.state import State
+from rnnstream.models.backprop import Frames, Pullback, Tape
+from rnnstream.models.model import Gradients, Model, Result
+from rnnstream.models.sequences import Sequences
+from rnnstream.models.state import State
 
 NO_MASK_GRADIENT = "vjp does not follow a mask computed from the data. Leave that layer out, and pass mask= instead."
 

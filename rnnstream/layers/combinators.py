@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT64, Array
-from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.common.arrays import FLOAT64, Array
 from rnnstream.graph.frame import Formula, Graph, View
 from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal
-from rnnstream.model import check_precision
+from rnnstream.models.backprop import Frames, Pullback, Tape
+from rnnstream.models.model import check_precision
 
 MERGES = ("concat", "sum", "mul", "mean")
 FLOAT32_RANGE = (2.0**-126, 2.0**127)

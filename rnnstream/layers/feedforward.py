@@ -4,8 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from rnnstream.arrays import Array, as_count
-from rnnstream.backprop import Frames, Pullback, Tape
+from rnnstream.common.arrays import Array, as_count
+from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
 from rnnstream.engine.matrix import Matrix
 from rnnstream.engine.recurrences import Delay
 from rnnstream.engine.steps import Product
@@ -13,7 +13,7 @@ from rnnstream.graph.frame import IDENTITY, Graph, View, whole
 from rnnstream.graph.steps import coded
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation, record_activation
 from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal, uniform
-from rnnstream.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
+from rnnstream.models.backprop import Frames, Pullback, Tape
 
 
 class Affine(Layer):

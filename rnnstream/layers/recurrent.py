@@ -5,12 +5,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rnnstream.arrays import Array, Shape, as_exact
-from rnnstream.backprop import Frames, Pullback, Tape, record, unwind
+from rnnstream.common.arrays import Array, Shape, as_exact
 from rnnstream.graph.frame import Formula, Graph
 from rnnstream.graph.steps import DEFAULT_ACTIVATIONS, GATE_COUNTS, make_cell
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula
 from rnnstream.layers.base import Layer, Signal, uniform
+from rnnstream.models.backprop import Frames, Pullback, Tape, record, unwind
 
 ACTIVATION_ROLES = ("gate_act", "act", "out_act")
 

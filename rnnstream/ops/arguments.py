@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT32, FLOAT64, Array, Shape, as_exact, as_numbers
+from rnnstream.common.arrays import FLOAT32, FLOAT64, Array, Shape, as_exact, as_numbers
 from rnnstream.engine.cells import Cell
 from rnnstream.engine.single_step import SingleStep
-from rnnstream.sequences import LAYOUTS, time_first
+from rnnstream.models.sequences import LAYOUTS, time_first
 
 Kind = TypeVar("Kind")
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT64, Array, as_exact
-from rnnstream.backprop import Frames, advance, record, unwind
+from rnnstream.common.arrays import FLOAT64, Array, as_exact
 from rnnstream.engine.cells import Cell, GruCell
 from rnnstream.layers.recurrent import GRU
+from rnnstream.models.backprop import Frames, advance, record, unwind
 from rnnstream.ops.arguments import CellWeights, check_type, gate_matrix, read_x, state_copy, vector
 
 

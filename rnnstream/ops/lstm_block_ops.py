@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT64, Array, as_exact, as_lengths
-from rnnstream.backprop import Frames, advance
+from rnnstream.common.arrays import FLOAT64, Array, as_exact, as_lengths
 from rnnstream.engine.cells import Cell, LstmCell
 from rnnstream.layers.recurrent import LSTM
+from rnnstream.models.backprop import Frames, advance
 from rnnstream.ops.arguments import (
     CellWeights,
     as_frames,

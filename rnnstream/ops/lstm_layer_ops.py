@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT64, Array, as_exact, as_lengths
-from rnnstream.backprop import Frames, advance, record, unwind
+from rnnstream.common.arrays import FLOAT64, Array, as_exact, as_lengths
 from rnnstream.engine.cells import Cell
 from rnnstream.graph.steps import make_cell
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Reverse
 from rnnstream.layers.recurrent import LSTM
+from rnnstream.models.backprop import Frames, advance, record, unwind
 from rnnstream.ops.arguments import as_frames, check_type, gate_matrix, in_layout, read_x, vector
 from rnnstream.ops.config import LSTMDirectionMode as Mode
 from rnnstream.ops.config import LSTMLayerConfig

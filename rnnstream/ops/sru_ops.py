@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import FLOAT64, Array, as_exact
-from rnnstream.backprop import Frames, advance, record, unwind
+from rnnstream.common.arrays import FLOAT64, Array, as_exact
 from rnnstream.engine.cells import Cell, SruCell
 from rnnstream.layers.recurrent import SRU
+from rnnstream.models.backprop import Frames, advance, record, unwind
 from rnnstream.ops.arguments import CellWeights, as_frames, check_type, in_layout, read_x, vector
 
 

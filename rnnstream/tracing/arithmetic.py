@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
+from rnnstream.common.limits import LARGEST_VOCABULARY, check_limit
 from rnnstream.graph.frame import IDENTITY, Formula
 from rnnstream.graph.steps import cell_state_size
-from rnnstream.limits import LARGEST_VOCABULARY, check_limit
 from rnnstream.tracing.tracer import (
     PLACE,
     TIME_SHIFT,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.graph.frame import Formula
 from rnnstream.graph.steps import DEFAULT_ACTIVATIONS
 from rnnstream.layers.activation import PARAMETERS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.graph.frame import Node, View
 from rnnstream.layers.base import Layer
 from rnnstream.tracing import arithmetic

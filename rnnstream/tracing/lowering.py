@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.graph.frame import Graph, Node, Port, View, whole
 from rnnstream.tracing.simplify import claim_state, final_state, fuse_into_products, needed
 from rnnstream.tracing.tracer import (

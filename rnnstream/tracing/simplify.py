@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.graph.frame import IDENTITY
 from rnnstream.tracing.arithmetic import ending_in
 from rnnstream.tracing.cell_patterns import Matcher, NoMatchError

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rnnstream.arrays import Array, Shape
-from rnnstream.limits import LARGEST_TENSOR, MOST_ELEMENTS, MOST_NODES, check_limit
+from rnnstream.common.arrays import Array, Shape
+from rnnstream.common.limits import LARGEST_TENSOR, MOST_ELEMENTS, MOST_NODES, check_limit
 
 # An address is (time + 1, value, offset), where 0 for the first field means that it has no time.
 VALUE_SHIFT, TIME_SHIFT = 28, 48

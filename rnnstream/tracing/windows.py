@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.arrays import Array
+from rnnstream.common.arrays import Array
 from rnnstream.tracing.arithmetic import apply, product
 from rnnstream.tracing.tracer import UNKNOWABLE, ZERO, NotFrameWiseError, Tensor, TooShortError, Tracer, time_axis_of
 

@@ -3,7 +3,7 @@
 They use as many threads as `torch.get_num_threads()` allows.
 """
 
-from rnnstream.extras import require
+from rnnstream.common.extras import require
 
 require("torch", "torch")
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from rnnstream.arrays import Array
-from rnnstream.backprop import Frames, advance, record, unwind
+from rnnstream.common.arrays import Array
+from rnnstream.formats.pytorch import MATRICES, cell_arrays
 from rnnstream.graph.steps import DEFAULT_ACTIVATIONS, make_cell
-from rnnstream.importers.pytorch import MATRICES, cell_arrays
 from rnnstream.integrations.torch import stock
+from rnnstream.models.backprop import Frames, advance, record, unwind
 
 OPTIONS = {"activations": DEFAULT_ACTIVATIONS, "reset_after": True}
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rnnstream.arrays import Array
-from rnnstream.backprop import Frames
+from rnnstream.common.arrays import Array
 from rnnstream.integrations.torch import stock
 from rnnstream.integrations.torch.direction import run_direction
+from rnnstream.models.backprop import Frames
 
 
 def _frames(x: torch.Tensor, inputs: int, lengths: Array | None = None) -> Frames:

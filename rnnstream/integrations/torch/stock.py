@@ -6,7 +6,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from rnnstream.backprop import Frames
+from rnnstream.models.backprop import Frames
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 

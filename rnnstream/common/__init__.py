@@ -1,0 +1,1 @@
+"""What every room uses: argument checks, limits, the file envelope and missing extras."""

@@ -1,0 +1,1 @@
+"""Models, their state, streams and pools. They check arguments and own memory."""

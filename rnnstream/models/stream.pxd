@@ -1,0 +1,19 @@
+cimport numpy as cnp
+
+from rnnstream.engine.sequence cimport Call
+from rnnstream.kernels.table cimport Rows
+from rnnstream.models.runner cimport Runner
+
+
+cdef class Stream:
+    cdef readonly object model
+    cdef Runner runner
+    cdef Call* call  # the one under way
+    cdef cnp.ndarray lines
+    cdef Rows state_rows
+    cdef Py_ssize_t rows, threads
+    cdef int busy
+    cdef object __weakref__
+
+    cdef int claim(self) except -1
+    cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask)
