@@ -15,6 +15,7 @@ from rnnstream.models.model import Gradients, Model, Result
 from rnnstream.models.pool import Pool
 from rnnstream.models.state import State
 from rnnstream.models.stream import Stream
+from rnnstream.tracing.function import from_function
 
 # States that were pickled by 0.1.0 name this module.
 sys.modules["rnnstream.state"] = sys.modules[State.__module__]
@@ -44,6 +45,7 @@ __all__ = [
     "Sequential",
     "State",
     "Stream",
+    "from_function",
     "from_torch",
     "get_include",
     "load",

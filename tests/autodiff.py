@@ -1,8 +1,10 @@
 """Backprop through the loops of `reference`, in plain NumPy at the precision of their arguments."""
 
+import math
+
 import numpy as np
 import reference
-from scipy.special import expit
+from scipy.special import expit, ndtr
 
 # Each activation's derivative at x, where its value is y.
 SLOPES = {
@@ -18,6 +20,9 @@ SLOPES = {
     "elu": lambda x, y, alpha=1: np.where(x < 0, alpha * np.exp(np.minimum(x, 0)), 1),
     "softsign": lambda x, y: 1 / (1 + abs(x)) ** 2,
     "softplus": lambda x, y: expit(x),
+    "gelu": lambda x, y: ndtr(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    "silu": lambda x, y: expit(x) * (1 + x * expit(-x)),
+    "selu": lambda x, y: reference.SELU[1] * np.where(x > 0, 1, reference.SELU[0] * np.exp(np.minimum(x, 0))),
 }
 # The gradients of an operator's operands, given that of its result.
 RULES = {

@@ -5,8 +5,9 @@ A layer here is a function of one row's live frames: (x, state) -> (y, state).
 
 import numpy as np
 from scipy.special import expit as sigmoid
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, ndtr, softmax
 
+SELU = 1.6732632423543772, 1.0507009873554805
 ACTIVATIONS = {
     "identity": lambda v: v,
     "tanh": np.tanh,
@@ -20,6 +21,9 @@ ACTIVATIONS = {
     "elu": lambda v, alpha=1: np.where(v < 0, alpha * np.expm1(np.minimum(v, 0)), v),
     "softsign": lambda v: v / (1 + abs(v)),
     "softplus": lambda v: np.logaddexp(0, v),
+    "gelu": lambda v: v * ndtr(v),
+    "silu": lambda v: v * sigmoid(v),
+    "selu": lambda v, alpha=SELU[0], beta=SELU[1]: beta * ACTIVATIONS["elu"](v, alpha),
     "softmax": lambda v: softmax(v, -1),
     "log_softmax": lambda v: log_softmax(v, -1),
 }

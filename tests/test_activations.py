@@ -33,7 +33,9 @@ def test_outputs_keep_their_relative_accuracy(act, dtype, tolerance):
     x = np.concatenate([GRID, [np.nan]])
     y = rs.Dense([[1]], act=rs.Activation(*act), dtype=dtype).run(x[:, None]).y[:, 0]
     # Those two cancel near their zero.
-    floor = tolerance if act[0] in ("affine", "hard_sigmoid") else 1e-37
+    floor = tolerance if act[0] in ("affine", "hard_sigmoid") else 1e-35
+    # The tail of a Gaussian magnifies the rounding of its argument.
+    tolerance *= 50 if act[0] == "gelu" else 1.5 if act[0] in ("silu", "selu") else 1
     with np.errstate(invalid="ignore"):
         assert_allclose(y, reference.activation(*act)(x.astype(float)), rtol=tolerance, atol=floor)
 

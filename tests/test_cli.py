@@ -47,8 +47,8 @@ def test_the_demo_finds_its_faults(cli):
 
 
 def test_convert_saves_a_window_model_for_one_length(cli):
-    b, y = sequence_model("pooled")
-    path, x = b.save(Path(), y=y), normal(1, 12, 3)
+    b, y = sequence_model("plain")
+    path, x = b.save(Path(), y=b.Einsum(y, y, equation="bik,bjk->bij")), normal(1, 12, 3)
     assert "Use --steps" in cli("convert", path, "out", "--time-axis", 1, fails=True)
     assert "cannot apply" in cli("convert", "m", "out", "--steps", 12, fails=True)
     cli("convert", path, "out", "--time-axis", 1, "--steps", 12)
@@ -189,7 +189,8 @@ def test_silero_from_the_command_line(cli):
         shared("models", "silero-vad", "silero_vad.onnx"),
         ["--constant", "sr=16000", "--shape", "input=1,576"],
     )
-    assert "Use --constant sr=16000 --shape 'input=1,<fill in>'" in cli("inspect", path, fails=True)
+    assert "leaves a shape open: 'input'" in cli("inspect", path, fails=True)
+    assert "compares 'sr' with 16000" in cli("inspect", path, *flags[2:], fails=True)
     speech = table(cli("run", path, shared("models", "speech", "austen-0880.wav"), "--hop", 512, *flags))
     assert_allclose(speech[:93, 0], np.load(path.with_name("golden.npz"))["output"], atol=1e-5)
 

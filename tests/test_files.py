@@ -42,6 +42,21 @@ def test_files_of_format_version_1_still_open(name):
     assert_allclose(y.reshape(-1), record[name], atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["same", "two_way_final"])
+def test_graphs_of_format_version_1_that_look_ahead_still_open(name):
+    record = json.loads((FIXTURES / "v1.json").read_text())
+    assert_allclose(
+        rs.load(FIXTURES / f"v1-{name}.safetensors").run(record["sequence"]).y.ravel(), record[name], atol=1e-5
+    )
+
+
+def test_a_state_of_format_version_1_resumes_a_model_that_is_imported_anew(tmp_path):
+    b, y = pytest.importorskip("test_onnx_streaming").sequence_model("causal")
+    record, state = json.loads((FIXTURES / "v1.json").read_text()), (FIXTURES / "v1-imported.state").read_bytes()
+    stream = rs.load(b.save(tmp_path, y=y), time_axis=1).stream(state=rs.State.from_bytes(state))
+    assert_allclose(stream.process(record["sequence"][0]).ravel(), record["imported"], atol=1e-5)
+
+
 def test_a_saved_graph_loads_with_the_core_alone():
     path = str(FIXTURES / "v1-graph.safetensors")
     script = f"import sys, rnnstream as rs; rs.load({path!r}).stream(); print(*sys.modules)"
@@ -80,10 +95,10 @@ def test_saved_state_restores_only_into_its_own_model():
 
 
 def test_a_later_format_version_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "VERSION", 2)
+    monkeypatch.setitem(container.VERSIONS, "model", 3)
     rs.GRU.random(2, 3).save(tmp_path / "m")
     monkeypatch.undo()
-    with pytest.raises(ValueError, match="format version 2, and this rnnstream reads up to 1"):
+    with pytest.raises(ValueError, match="format version 3, and this rnnstream reads up to 2"):
         rs.load(tmp_path / "m")
 
 

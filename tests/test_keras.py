@@ -1,12 +1,13 @@
 """Keras 3 itself, on its PyTorch backend, is the oracle. Keras 2 files are written by hand."""
 
+import inspect
 import json
 import os
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from zoo import normal
+from zoo import normal, shared
 
 import rnnstream as rs
 
@@ -15,6 +16,7 @@ h5py = pytest.importorskip("h5py")
 pytest.importorskip("torch")
 keras = pytest.importorskip("keras")
 L = keras.layers
+GRAPHS = pytest.importorskip("keras_graphs").GRAPHS
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 
 SEQUENCES = {"return_sequences": True}
@@ -93,6 +95,43 @@ def test_keras_3_files(name, suffix, functional, tmp_path):
         assert_allclose(rs.load(tmp_path / "ours").run(x[1]).y, model.run(x).y[1], atol=1e-6)
 
 
+@pytest.mark.parametrize("suffix", ["keras", "h5"])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_functional_graphs(name, suffix, tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / f"model.{suffix}"
+    shapes = {key: parameter.default for key, parameter in inspect.signature(GRAPHS[name]).parameters.items()}
+    inputs = [keras.Input(shape, name=key) for key, shape in shapes.items()]
+    theirs = randomised(keras.Model(inputs if len(inputs) > 1 else inputs[0], GRAPHS[name](*inputs)))
+    xs = [normal(3, *(size or 11 + k for size in shape)) for k, shape in enumerate(shapes.values())]
+    xs = [rng.integers(0, 4, x.shape) if key in ("item", "tokens") else x for key, x in zip(shapes, xs, strict=True)]
+    if "mask" in name:
+        xs[0][0, :3] = xs[0][1, 5:7] = xs[0][1, 8:] = 0.5
+    theirs.save(path)
+    model, wanted = rs.load(path), theirs.predict(xs if len(xs) > 1 else xs[0], verbose=0)
+    assert len(xs) == 1 or [*model.inputs, *model.given] == sorted(shapes, key=lambda key: key in model.given)
+    y = model.run(dict(zip(shapes, xs, strict=True)) if len(xs) > 1 else xs[0]).y
+    if isinstance(wanted, dict):
+        y, wanted = {key: y[key] for key in wanted}, list(wanted.values())
+    for ours, expected in zip(y.values(), wanted, strict=True) if isinstance(y, dict) else [(y, wanted)]:
+        assert ours.shape == expected.shape
+        assert_allclose(ours, expected, atol=2e-5, rtol=2e-5)
+    is_traced_for_each_length = "each length" in str(model.why_not_stream())
+    assert is_traced_for_each_length == (name in ("masked_self_attention", "norms"))
+
+
+@pytest.mark.parametrize("folder", ["keras-suite", "keras-cases"])
+def test_files_of_other_releases(folder):
+    golden, digit = np.load(shared("models", folder, "golden.npz")), "0" * (folder == "keras-suite")
+    for name in {key.rpartition(".")[0] for key in golden}:
+        path = shared("models", folder, name + ".h5" * len(digit))
+        if "training" in name:
+            with pytest.raises(ValueError, match="BatchNormalization with training=True"):
+                rs.load(path)
+        else:
+            y = rs.load(path).run(golden[f"{name}.x{digit}"]).y
+            assert_allclose(y, golden[f"{name}.y{digit}"], atol=2e-5, rtol=2e-5, err_msg=name)
+
+
 @pytest.mark.parametrize("name", ["masked", "masked_last"])
 def test_masks_pass_through_recurrent_layers_in_other_releases(name, tmp_path):
     layers, x = MODELS[name](), normal(2, 9, 3)
@@ -117,15 +156,10 @@ def test_a_stateful_model_streams(tmp_path):
 
 
 def test_what_is_not_supported_is_listed(tmp_path):
-    source = keras.Input((5, 2))
-    keras.Sequential([source, L.Dense(2, "gelu"), L.UpSampling1D(), L.GRU(2), L.UnitNormalization()]).save(
-        tmp_path / "a.keras"
-    )
-    with pytest.raises(ValueError, match=r"a\.keras: .*activation gelu .*; UpSampling1D .*; UnitNormalization"):
+    layers = [L.Dense(2, "sparsemax"), L.Lambda(keras.ops.abs, name="own"), L.GRU(2), L.Discretization([0.0])]
+    keras.Sequential([keras.Input((5, 2)), *layers]).save(tmp_path / "a.keras")
+    with pytest.raises(ValueError, match=r"a\.keras: .*activation sparsemax .*; Lambda \(at Lambda 'own'\); Discre"):
         rs.load(tmp_path / "a.keras")
-    keras.Model(source, L.Add(name="join")([source, L.Dense(2)(source)])).save(tmp_path / "b.keras")
-    with pytest.raises(ValueError, match=r"not one chain, at \['join'\]"):
-        rs.load(tmp_path / "b.keras")
 
 
 def write_keras_2(path, version, layers, weights):

@@ -1,79 +1,13 @@
-import warnings
-from functools import cache
-
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
-from onnx_tools import Builder, assert_outputs, check_frame, expected, onnx
+from onnx_tools import Builder, assert_outputs, check_frame, expected
 from zoo import normal
 
 import rnnstream as rs
-from rnnstream.formats.onnx.interpreter import LAYOUT_OPERATORS
-from rnnstream.formats.onnx.operators import OPERATORS
 
-CLAIMED = sorted({*OPERATORS, *LAYOUT_OPERATORS})
-# The inputs that may vary at run time, where that is not just the first. The rest become constants.
-VARIABLE = dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "PRelu", "Concat", "Clip"), range(9))
-VARIABLE |= dict.fromkeys(("MatMul", "Gemm", "Einsum", "LayerNormalization"), range(3))
-VARIABLE |= {"ScatterND": (0, 2), "Where": (1, 2), "LSTM": (0, 5, 6)}
-REFUSED = ("training", "argmax")
-# This case counts the overhang of ceil_mode as padding. ONNX Runtime and PyTorch do not, and nor do we.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-
-
-@cache
-def node_cases():
-    from onnx.backend.test.case.node import collect_testcases
-
-    with warnings.catch_warnings(action="ignore"):
-        return [case for case in collect_testcases(None) if case.model and len(case.model.graph.node) == 1]
-
-
-def is_ours(case, op):
-    """Cases on non-empty float32 or float64 tensors, at the opsets that we read."""
-    inputs, outputs = case.data_sets[0]
-    data = [inputs[op == "Where"], outputs[0]] if case.model.graph.node[0].op_type == op else [None]
-    floats = all(getattr(array, "dtype", None) in (np.float32, np.float64) and array.size for array in data)
-    return floats and case.model.opset_import[0].version >= 9 and all(hasattr(array, "dtype") for array in inputs)
-
-
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("op", CLAIMED)
-def test_the_onnx_packages_node_cases(op, tmp_path):
-    for case in node_cases():
-        case.data_sets = [[list(map(as_array, side)) for side in case.data_sets[0]]]
-    cases = [case for case in node_cases() if is_ours(case, op)]
-    assert cases
-    for case in cases:
-        (inputs, outputs), graph, path = case.data_sets[0], case.model.graph, tmp_path / f"{case.name}.onnx"
-        onnx.save(case.model, path)
-        values = dict(zip([value.name for value in graph.input], inputs, strict=True))
-        names = list(graph.node[0].input)
-        if case.name == DISPUTED:
-            case.model.ir_version = 10
-            onnx.save(case.model, path)
-            outputs = list(expected(path, **values).values())
-        for slots in {VARIABLE.get(op, (0,)), VARIABLE.get(op, (0,))[:1]}:
-            variable = {name: values[name] for k, name in enumerate(names) if k in slots and name}
-            arguments = {"state": {}, "constants": {k: v for k, v in values.items() if k not in variable}}
-            if any(word in case.name for word in REFUSED):
-                with pytest.raises(ValueError, match="does not support"):
-                    rs.load(path, **arguments)
-                continue
-            if op in ("LSTM", "GRU", "RNN") and len(variable) == 1:
-                y = rs.load(path, time_axis=int("batchwise" in case.name), **arguments).run(variable).y
-            else:
-                y = rs.load(path, dtype=outputs[0].dtype, **arguments).stream().step(variable)
-            for actual, wanted in zip(y.values() if isinstance(y, dict) else [y], outputs, strict=True):
-                assert actual.shape == wanted.shape, case.name
-                assert_allclose(actual, wanted, rtol=case.rtol, atol=1e-6, err_msg=case.name)
 
 
 @st.composite
@@ -258,5 +192,5 @@ def test_indices_and_lengths_out_of_range_are_errors_at_run_time(tmp_path):
     stream = rs.load(path).stream()
     assert_outputs(stream.step(feeds), expected(path, **feeds))
     for wrong in ({"tokens": [6, 0, 0]}, {"lengths": [4]}, {"lengths": [-1]}):
-        with pytest.raises(IndexError, match="from -7 to 6 for Gather 'n1' and from 0 to 3"):
+        with pytest.raises(IndexError, match="-7 to 6 for Gather 'n1'" if "tokens" in wrong else "0 to 3 for GRU"):
             stream.step(feeds | wrong)

@@ -20,6 +20,13 @@ def follow_advice(path, **arguments):
     return str(refusal.value), eval(call, {"rnnstream": rs, "numpy": np})
 
 
+def refusal_without_advice(path, **arguments):
+    with pytest.raises(ValueError) as refusal:
+        rs.load(path, **arguments)
+    assert "rnnstream.load(" not in str(refusal.value)
+    return str(refusal.value)
+
+
 def spelled_gru(b, x, h, form):
     def dense(value, width=5):
         return b.Add(b.MatMul(value, b.random(5, width).T), b.random(5))
@@ -78,9 +85,8 @@ def test_state_that_the_graph_does_not_prove_must_be_named(tmp_path):
     x, level = b.input("x", [4]), b.input("level", [4])
     mean = b.Add(b.Mul(level, 0.9), x)
     path = b.save(tmp_path, y=b.Sub(x, mean), mean=mean)
-    message, model = follow_advice(path)
-    assert "state={'level': 'mean'}" in message
-    check_streaming(path, normal(9, 4), {"level": "mean"}, model)
+    assert "'level' could continue from 'mean' or 'y'" in refusal_without_advice(path)
+    check_streaming(path, normal(9, 4), {"level": "mean"}, rs.load(path, state={"level": "mean"}))
     stream, out = rs.load(path, state={}).stream(), {"y": np.empty(4, "f"), "mean": np.empty(4, "f")}
     assert stream.step({"x": [1] * 4, "level": [2] * 4}, out)["mean"] is out["mean"]
     assert_allclose(out["mean"], 2.8)
@@ -138,7 +144,7 @@ def test_time_axis_makes_a_causal_export_stream(tmp_path, kind, baked):
 
 
 LOOKING_AHEAD = {"same": "Conv 'n1'", "two_way": "LSTM 'n2'", "two_way_final": "LSTM 'n2'", "last": "last step"}
-LOOKING_AHEAD |= {"final": "last step", "pooled": "MaxPool 'n1'", "centred": "ReduceMean 'n1'", "counted": "length"}
+LOOKING_AHEAD |= {"final": "last step", "centred": "ReduceMean 'n1'", "counted": "whole sequence"}
 
 
 @pytest.mark.parametrize(("kind", "reason"), LOOKING_AHEAD.items())
@@ -150,15 +156,9 @@ def test_a_model_that_looks_ahead_runs_at_any_length_and_refuses_to_stream(tmp_p
         assert_outputs(model.run(x).y, expected(path, x=x))
     with pytest.raises(ValueError, match=f"cannot stream: .*{reason}"):
         model.stream()
-    if kind in ("pooled", "centred", "counted"):
-        with pytest.raises(NotImplementedError, match="at_length"):
-            model.save(tmp_path / "saved")
-        model.at_length(151).save(tmp_path / "saved")
-        assert_allclose(rs.load(tmp_path / "saved").stream().step(x[:1]), model.run(x[:1]).y, atol=1e-6)
-    else:
-        model.save(tmp_path / "saved")
-        y = rs.load(tmp_path / "saved").run(x, max_ts_length=[9, 151, 3]).y
-        assert_allclose(y[0, :9], expected(path, x=x[:1, :9])["y"][0], atol=2e-5)
+    model.save(tmp_path / "saved")
+    y = rs.load(tmp_path / "saved").run(x, max_ts_length=[9, 151, 3]).y
+    assert_allclose(y[0, :9], expected(path, x=x[:1, :9])["y"][0], atol=2e-5)
 
 
 def length_of(b, x):
@@ -193,7 +193,7 @@ def test_a_threshold_on_the_length_is_seen_however_far_it_lies(tmp_path, kind):
     model = rs.load(path, time_axis=0)
     for x in (normal(5, 1, 3), normal(90, 2, 3)):
         assert_outputs(model.run(x).y, expected(path, x=x))
-    assert model.why_not_stream()
+    assert (model.why_not_stream() is None) == (kind in ("stride", "warm_up", "table"))
 
 
 MIXING = {
@@ -225,8 +225,10 @@ def test_a_batch_folded_into_time_is_a_reshape_away(tmp_path, time_axis):
 def test_an_input_without_time_is_not_taken_for_a_sequence(tmp_path):
     b = Builder()
     y = b.Add(b.input("x", ["B", "T", 4]), b.Unsqueeze(b.input("speaker", ["B", 4]), [1]))
-    with pytest.raises(ValueError, match="'speaker' has a fixed size along time_axis"):
-        rs.load(b.save(tmp_path, y=y), time_axis=1)
+    path, feeds = b.save(tmp_path, y=y), {"x": normal(3, 4, 4), "speaker": normal(3, 4)}
+    model = rs.load(path, time_axis=1)
+    assert (model.inputs, model.given) == ({"x": (1, 4)}, {"speaker": (1, 4)})
+    assert_outputs(model.run(feeds).y, expected(path, **feeds))
 
 
 @pytest.mark.parametrize("axis", [0, 2])
@@ -252,14 +254,47 @@ def test_final_states_beside_a_sequence_do_not_stop_it_streaming(tmp_path):
     assert_allclose(model.stream().process(x[:, 1])["c"][-1], wanted["c"][:, 1:], atol=1e-5)
 
 
-def test_a_cell_that_would_forget_is_refused_with_the_call_that_works(tmp_path):
+def test_a_cell_that_would_forget_is_refused(tmp_path):
     b, y = sequence_model("plain", 1, 1)
-    message, model = follow_advice(b.save(tmp_path, y=y))
-    assert "LSTM 'n2' sees one step at a time" in message
+    path, x = b.save(tmp_path, y=y), normal(1, 6, 3)
+    assert re.search("LSTM 'n2' sees one step at a time.*state={}.*time_axis=1", refusal_without_advice(path))
+    assert_outputs(rs.load(path, state={}).stream().process(x[0])[-1], expected(path, x=x[:, -1:]))
+    model = rs.load(path, time_axis=1)
     b, y = sequence_model("plain")
-    x = normal(1, 6, 3)
     assert_outputs(model.run(x).y, expected(b.save(tmp_path, y=y), x=x))
-    assert "time_axis=1" in follow_advice(tmp_path / "m.onnx")[0]
+    assert "time_axis=1)" in follow_advice(path)[0]
+    assert "time_axis=1)" in follow_advice(path, shapes={"x": (1, 1, 3)})[0]
+
+
+def test_a_stateless_file_of_one_step_loads_as_it_is_when_told(tmp_path):
+    b, y = sequence_model("plain", 1)
+    b.nodes[4].input[1] = b.name([-1, 1, 4])
+    path, x = b.save(tmp_path, y=y), normal(5, 1, 3)
+    assert "state={}" in refusal_without_advice(path)
+    assert_allclose(rs.load(path, state={}).run(x).y[:, 0], expected(path, x=x)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("crossing", ["convolution", "mean"])
+def test_a_free_axis_is_a_batch_only_if_nothing_crosses_it(tmp_path, crossing):
+    b = Builder()
+    x = b.input("x", ["n", 3])
+    if crossing == "mean":
+        y = b.Sub(x, b.ReduceMean(x, [0]))
+    else:
+        y = b.Transpose(b.Squeeze(b.Conv(b.Unsqueeze(b.Transpose(x), [0]), b.random(2, 3, 3), pads=[2, 0]), [0]))
+    path = b.save(tmp_path, y=y)
+    message, model = follow_advice(path)
+    assert message.endswith("time_axis=0)")
+    assert_outputs(model.run(normal(20, 3)).y, expected(path, x=normal(20, 3)))
+
+
+def test_only_proved_pairs_are_printed(tmp_path):
+    b = Builder()
+    microphone, state, far = b.input("microphone", [1, 1, 4]), b.input("state", [1, 1, 5]), b.input("far", [1, 1, 4])
+    y, h = b.cell("GRU", b.Concat(microphone, far, axis=2), 8, 5, "", state)
+    message, model = follow_advice(b.save(tmp_path, mask=b.MatMul(b.Squeeze(y, [1]), b.random(5, 4)), next=h))
+    assert message.endswith("state={'state': 'next'})")
+    assert list(model.inputs) == ["microphone", "far"]
 
 
 def test_a_branch_needs_its_constant(tmp_path):
@@ -268,25 +303,26 @@ def test_a_branch_needs_its_constant(tmp_path):
         name: helper.make_graph(
             [helper.make_node(op, ["x"], ["z"])], name, [], [helper.make_empty_tensor_value_info("z")]
         )
-        for name, op in (("then_branch", "Relu"), ("else_branch", "Erf"))
+        for name, op in (("then_branch", "Relu"), ("else_branch", "Det"))
     }
     b.input("x", [2])
     path = b.save(tmp_path, y=b.If(b.Equal(b.input("mode", [1], np.int64), [3]), **branches))
-    assert follow_advice(path)[1].stream().step([-1, 2]).tolist() == [0, 2]
-    with pytest.raises(ValueError, match="Erf"):
+    assert "compares 'mode' with 3" in refusal_without_advice(path)
+    assert rs.load(path, constants={"mode": 3}).stream().step([-1, 2]).tolist() == [0, 2]
+    with pytest.raises(ValueError, match="Det"):
         rs.load(path, constants={"mode": 0})
 
 
 def test_one_error_lists_every_unsupported_operator(tmp_path):
     b = Builder()
-    x = b.Cos(b.Relu(b.Erf(b.input("x", [1, 2, 4]))))
+    x = b.NonZero(b.Relu(b.Det(b.input("x", [1, 2, 4]))))
     x = b.Reshape(b.Custom(x, domain="ours"), b.Where(b.Equal(b.Shape(x), 0), 1, b.Shape(x)))
-    b.Sin("x")
+    b.Unique("x")
     with pytest.raises(
-        ValueError, match=r"m\.onnx: .*: Erf \(at Erf 'n0'\); Cos .*; ours.Custom .*; Conv whose input 1"
+        ValueError, match=r"m\.onnx: .*: Det \(at Det 'n0'\); NonZero .*; ours.Custom .*; Conv with weights"
     ) as error:
         rs.load(b.save(tmp_path, y=x, z=b.Conv("x", "x")))
-    assert not re.search("Sin|Where|Equal", str(error.value))
+    assert not re.search("Unique|Where|Equal", str(error.value))
 
 
 @pytest.mark.parametrize(

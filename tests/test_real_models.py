@@ -1,12 +1,13 @@
 """Every model in ../shared/models gives its expected output, stepped and in chunks."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose
-from onnx_tools import assert_outputs, check_streaming, expected, ops_of
+from onnx_tools import assert_outputs, check_streaming, expected, onnx, ops_of
 from scipy.io import wavfile
 from zoo import assert_same_bits, normal, shared
 
@@ -66,6 +67,47 @@ def test_nsnet2(tmp_path):
     assert_outputs(model.run(golden["input"]).y, {"y": golden["output"]})
     with pytest.raises(ValueError, match="time_axis=1"):
         rs.load(path, shapes={"input": (1, 1, 161)})
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [("enc", 2), ("df_dec", {"emb": 1, "c0": 2}), ("erb_dec", {"emb": 1, "e3": 2, "e2": 2, "e1": 2, "e0": 2})],
+)
+def test_deepfilternet_streams(name, axes):
+    path = shared("models", "deepfilternet3", f"{name}.onnx")
+    with pytest.raises(ValueError, match=re.escape(f"time_axis={axes})")):
+        rs.load(path)
+    model = rs.load(path, time_axis=axes)
+    frames = {port: normal(23, *shape) for port, shape in model.inputs.items()}
+    x = {port: np.moveaxis(array, 0, axes[port] if name != "enc" else 2) for port, array in frames.items()}
+    whole, stream = model.run(x).y, model.stream()
+    assert_outputs(whole, expected(path, **x), atol=1e-4)
+    steps = [stream.step({port: array[t] for port, array in frames.items()}) for t in range(23)]
+    for port, y in whole.items() if isinstance(whole, dict) else [(None, whole)]:
+        assert_same_bits(
+            np.array([step[port] if port else step for step in steps]), np.moveaxis(y, y.shape.index(23), 0)
+        )
+
+
+def test_state_ports_and_a_free_time_axis_stream_in_any_chunks():
+    path, x = shared("models", "fireredvad", "fireredvad_stream_vad_with_cache.onnx"), normal(1, 60, 80)
+    caches = normal(8, 1, 128, 19, seed=1)
+    wanted, stream = (
+        expected(path, feat=x, caches_in=caches),
+        rs.load(path, time_axis=1).stream(state={"caches_in": caches}),
+    )
+    y = np.concatenate([stream.process(chunk) for chunk in np.split(x[0], [1, 3, 3, 40])])
+    assert_outputs({"probs": y.swapaxes(0, 1), "caches_out": stream.state.caches_in}, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", ["ul-unas/ulunas_stream_simple", "fastenhancer/dpt_b.spec", "fastenhancer/fastenhancer_m.spec"]
+)
+def test_denoisers_with_caches(name):
+    path = shared("models", f"{name}.onnx")
+    ports = [port.name for port in onnx.load(path).graph.input][1:]
+    pairs = {port: port.replace("_in_", "_out_") if "_in_" in port else f"{port}_out" for port in ports}
+    check_streaming(path, normal(40, 1, 257, 1, 2), pairs, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gtcrn.onnx", "gtcrn_simple.onnx"])

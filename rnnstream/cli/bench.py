@@ -95,18 +95,11 @@ def compare_frames(model: Model, peer: Peer, rng: np.random.Generator) -> float:
     return worst
 
 
-def sequence_shapes(model: Model, peer: Peer | None) -> dict[str, Any]:
+def sequence_shapes(model: Model) -> dict[str, Any]:
     """In the file's own layout, and at its own length if it has one."""
-    declared = {port.name: port.shape for port in peer.session.get_inputs()} if peer else {}
-    shapes = {}
+    steps, shapes = model.metadata.get("window", SEQUENCE_STEPS * model.hop), dict(model.given)
     for port in model._input_ports:
-        axis = port.time_axis or 0
-        fixed = declared[port.name][axis] if declared.get(port.name) else getattr(model, "_steps", None)
-        shapes[port.name] = (
-            *port.shape[:axis],
-            fixed if isinstance(fixed, int) else SEQUENCE_STEPS,
-            *port.shape[axis:],
-        )
+        shapes[port.name] = (*port.shape[: port.time_axis or 0], steps, *port.shape[port.time_axis or 0 :])
     return shapes
 
 
@@ -129,10 +122,11 @@ def main(options: argparse.Namespace) -> None:
                 print(f"ONNX Runtime cannot load this file: {' '.join(str(error).split())}")
         else:
             print('To compare with ONNX Runtime, install it: pip install ".[bench]"')
-    whole_sequences, worst = options.time_axis is not None or model.why_not_stream() is not None, None
+    whole_sequences, worst = model._input_ports[0].time_axis is not None or model.why_not_stream() is not None, None
     calls: dict[str, Callable[[], object]]
-    if model.why_not_stream() is None:
-        frames, step = random_input(model, model.inputs, rng), model.stream().step
+    if model.why_not_stream() is None and not model._program.timing.resamples:
+        frames = random_input(model, model.inputs, rng)
+        step = model.stream(given=random_input(model, model.given, rng)).step
         frame = frames if len(frames) > 1 else next(iter(frames.values()))
         out = step(frame)
         calls = {"rnnstream": lambda: step(frame, out)}
@@ -140,10 +134,10 @@ def main(options: argparse.Namespace) -> None:
             worst, calls["ONNX Runtime"] = compare_frames(model, peer, rng), peer.repeat_last()
         report("One frame", calls, options.seconds)
     if whole_sequences:
-        x = random_input(model, sequence_shapes(model, peer), rng)
+        x = random_input(model, sequence_shapes(model), rng)
         calls = {"rnnstream": lambda: model.run(x)}
         if peer:
             worst, calls["ONNX Runtime"] = difference(model, model.run(x).y, peer.run(x)), peer.repeat_last()
-        report(f"A sequence of shape {next(iter(x.values())).shape}", calls, options.seconds)
+        report(f"A sequence of shape {x[next(iter(model.inputs))].shape}", calls, options.seconds)
     if worst is not None:
         print(f"The outputs differ from ONNX Runtime's by at most {worst:.1e} on random input.")

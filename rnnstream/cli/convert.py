@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from rnnstream.formats.load import load
-from rnnstream.models.graph_model import WindowModel
+from rnnstream.models.per_length import PerLengthModel
 
 
 def main(options: argparse.Namespace) -> None:
@@ -12,7 +12,7 @@ def main(options: argparse.Namespace) -> None:
     if out.resolve() == Path(options.model).resolve():
         raise ValueError(f"{out} is the source. Choose a new name ending in .safetensors.")
     model = load(options.model, **options.loading)
-    if isinstance(model, WindowModel):
+    if isinstance(model, PerLengthModel):
         if options.steps is None:
             raise ValueError("This model is traced anew for each length, so it is saved for one. Use --steps.")
         model = model.at_length(options.steps)

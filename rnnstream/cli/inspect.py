@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from rnnstream.formats.load import load
-from rnnstream.graph.frame import Node
+from rnnstream.graph.node import Node
+from rnnstream.graph.stateless import Scan
+from rnnstream.graph.temporal import Recur
 from rnnstream.layers.base import Layer
 from rnnstream.models.model import Model
 
@@ -16,17 +18,19 @@ def listing(items: Mapping[str, object]) -> str:
 
 
 def kind_of(node: Node) -> str:
-    if "cell" not in node.options:
+    if not isinstance(node, Recur | Scan):
         return node.op
-    inputs, outputs = len(node.arrays["w_x"]), len(node.arrays.get("w_h", node.arrays["w_x"]))
-    return f"{node.options['cell'].upper()}({inputs} -> {outputs}){' within the frame' * (node.op == 'scan')}"
+    where = " within the frame" * isinstance(node, Scan)
+    return f"{node.cell.kind.upper()}({node.cell.inputs} -> {node.cell.outputs}){where}"
 
 
 def layers_of(model: Model) -> str:
     if isinstance(model, Layer):
         return repr(model)
     kinds = Counter(map(kind_of, model._graph.nodes))
-    return ", ".join(f"{count} {kind}" for kind, count in kinds.items() if kind not in ("recall", "remember"))
+    return ", ".join(
+        f"{count} {kind}" for kind, count in kinds.items() if kind not in ("recall", "remember", "bound", "given")
+    )
 
 
 def main(options: argparse.Namespace) -> None:
@@ -35,6 +39,7 @@ def main(options: argparse.Namespace) -> None:
     reason = model.why_not_stream()
     lines = {
         "inputs": listing(model.inputs),
+        "given": listing(model.given),
         "outputs": listing(model.outputs),
         "state": listing({name: array.shape for name, array in state.items()}),
         "layers": layers_of(model),
@@ -42,6 +47,9 @@ def main(options: argparse.Namespace) -> None:
         "precision": model.precision,
         "layout": model.layout,
         "metadata": listing(model.metadata),
+        "window": model.metadata.get("window", "any length"),
+        "hop": model.hop,
+        "latency": "unbounded" if model.latency is None else model.latency,
         "streams": "yes" if reason is None else f"no: {reason}",
     }
     for name, text in lines.items():

@@ -9,10 +9,10 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from rnnstream.formats.advice import MissingArgumentsError
-from rnnstream.graph.steps import DTYPES
+from rnnstream.graph.plan import DTYPES
 
 # The flag for each of load()'s arguments that is a dict.
-NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape"}
+NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape", "time_axis": "--time-axis"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,7 +39,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX, Keras, amp or safetensors file")
     group = parser.add_argument_group("loading")
     group.add_argument("--precision", dest="dtype", choices=DTYPES)
-    group.add_argument("--time-axis", type=int, help="ONNX: the time axis of a file that takes whole sequences")
+    group.add_argument(
+        "--time-axis",
+        action="append",
+        type=lambda text: named(int)(text) if "=" in text else int(text),
+        metavar="[INPUT=]AXIS",
+        help="ONNX: the time axis of a file that takes whole sequences",
+    )
     shape = named(lambda text: tuple(map(int, text.split(","))))
     group.add_argument("--shape", dest="shapes", action="append", type=shape, metavar="INPUT=1,576", help="ONNX")
     group.add_argument(
@@ -82,6 +88,9 @@ def build_parser() -> Parser:
         "--state", dest="state_file", metavar="FILE", help="resume from FILE if it exists, and save to it at the end"
     )
     run.add_argument("--carry", action="store_true", help="stream a model that was trained on windows")
+    run.add_argument(
+        "--given", action="append", type=named(numbers), metavar="INPUT=1,2", help="an input that holds throughout"
+    )
     run.add_argument("--plot", metavar="IMAGE", help="draw the input and output into IMAGE")
     bench = command("bench", "Time a model, beside ONNX Runtime for an ONNX file.")
     bench.add_argument("--seconds", type=float, default=1.0, help="how long to time each runtime")
@@ -89,17 +98,23 @@ def build_parser() -> Parser:
 
 
 def load_arguments(options: argparse.Namespace) -> dict[str, Any]:
-    names = (*NAMED_FLAGS, "dtype", "time_axis", "prefix", "kind", "nonlinearity", "hard_sigmoid_slope")
+    names = (*NAMED_FLAGS, "dtype", "prefix", "kind", "nonlinearity", "hard_sigmoid_slope")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    return {name: dict(value) if name in NAMED_FLAGS else value for name, value in given.items()}
+    return {name: _combined(value) if name in NAMED_FLAGS else value for name, value in given.items()}
+
+
+def _combined(values: list[Any]) -> Any:
+    if len(values) > 1 and not all(isinstance(value, tuple) for value in values):
+        raise ValueError("Give --time-axis once, or once for each input as INPUT=AXIS.")
+    return values[0] if values and isinstance(values[0], int) else dict(values)
 
 
 def as_flags(call: Mapping[str, Any]) -> str:
     flags = ["--no-pairs"] * (call.get("state") == {})
     for argument, setting in call.items():
-        if argument not in NAMED_FLAGS:
+        if not isinstance(setting, Mapping):
             flags.append(f"--{argument.replace('_', '-')} {setting}")
-        for name, value in setting.items() if argument in NAMED_FLAGS else ():
+        for name, value in setting.items() if isinstance(setting, Mapping) else ():
             text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
             flags.append(f"{NAMED_FLAGS[argument]} {shlex.quote(f'{name}={text}')}")
     return " ".join(flags)
@@ -107,14 +122,14 @@ def as_flags(call: Mapping[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(argv)
-    if options.command != "demo":
-        options.loading = load_arguments(options)
     try:
+        if options.command != "demo":
+            options.loading = load_arguments(options)
         import_module(f"rnnstream.cli.{options.command}").main(options)
         sys.stdout.flush()
         return 0
     except MissingArgumentsError as error:
-        message = f"{error.problem} Use {' or '.join(map(as_flags, error.calls))}"
+        message = error.problem + f" Use {' or '.join(map(as_flags, error.calls))}" * bool(error.calls)
     except BrokenPipeError:
         # The reader has left. Keep Python from complaining again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

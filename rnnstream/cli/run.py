@@ -17,8 +17,8 @@ from rnnstream.common import container
 from rnnstream.common.arrays import Array
 from rnnstream.formats.load import load
 from rnnstream.models.framer import Framer
-from rnnstream.models.graph_model import WindowModel
 from rnnstream.models.model import Model
+from rnnstream.models.per_length import PerLengthModel
 from rnnstream.models.state import State
 
 # The framer's samples are saved with the state, under a name that `State.from_bytes` passes over.
@@ -60,12 +60,16 @@ class Job:
     def __init__(self, model: Model, options: argparse.Namespace) -> None:
         self.model, self.name = model, options.input
         self.width, self.output_width = (sum(map(math.prod, side.values())) for side in (model.inputs, model.outputs))
-        if isinstance(model, WindowModel):
+        if isinstance(model, PerLengthModel):
             self.output_width = sum(shape[-1] for shape in model.outputs.values())
         self.framer = None if options.hop is None else Framer(self.width, options.hop, model.dtype)
-        streams = options.state_file or options.input == "-" or model.why_not_stream(options.carry) is None
-        self.stream = model.stream(carry=options.carry) if streams else None
-        self.held: list[Array] = []
+        self.given = {name: np.reshape(value, model.given.get(name, -1)) for name, value in options.given or ()}
+        if missing := model.given.keys() - self.given.keys():
+            raise ValueError(f"The inputs {sorted(missing)} hold for the whole sequence. Pass each with --given.")
+        streams = options.state_file or options.input == "-"
+        streams = streams or (model.why_not_stream(options.carry) is None and model.hop == 1)
+        self.stream = model.stream(given=self.given, carry=options.carry) if streams else None
+        self.held: list[Array] = []  # until they fill a hop or, without a stream, until the end
 
     def feed(self, block: Array) -> Iterator[Array]:
         wanted = 1 if self.framer else self.width
@@ -80,22 +84,27 @@ class Job:
             yield from self.advance(self.framer.push(part[:, 0]) if self.framer else part)
 
     def advance(self, rows: Array) -> Iterator[Array]:
-        if self.stream is None:
-            self.held.append(rows)
-        else:
-            yield self.joined(self.stream.process(self.ports(rows)), len(rows))
+        self.held.append(rows)
+        if self.stream:
+            rows = np.concatenate(self.held) if len(self.held) > 1 else rows
+            rows, rest = np.split(rows, [len(rows) - len(rows) % self.model.hop])
+            self.held = [rest] if len(rest) else []
+            yield self.joined(self.stream.process(self.ports(rows)))
 
     def finish(self, resumable: bool) -> Iterator[Array]:
         if self.framer and not resumable:
             yield from self.advance(self.framer.flush())
+        if self.held and self.stream:
+            raise ValueError(f"{self.name} must have a multiple of the model's hop, {self.model.hop} frames.")
         if self.held:
             yield self.run_whole(np.concatenate(self.held))
 
     def run_whole(self, rows: Array) -> Array:
         """A model that looks ahead takes the input as one sequence, in its file's layout."""
-        windowed, x = isinstance(self.model, WindowModel), self.ports(rows)
+        windowed, x = isinstance(self.model, PerLengthModel), self.ports(rows)
         y = self.model.run(
             {port.name: np.moveaxis(x[port.name], 0, port.time_axis or 0) for port in self.model._input_ports}
+            | self.given
         ).y
         parts = list(y.values()) if isinstance(y, dict) else [y]
         if windowed:
@@ -105,7 +114,7 @@ class Job:
             np.moveaxis(part, port.time_axis or 0, 0)
             for part, port in zip(parts, self.model._graph.outputs, strict=True)
         ]
-        return self.joined(dict(enumerate(ordered)), -1)
+        return self.joined(dict(enumerate(ordered)))
 
     def ports(self, rows: Array) -> dict[str, Array]:
         shapes = self.model.inputs
@@ -114,10 +123,13 @@ class Job:
             name: part.reshape(len(rows), *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
         }
 
-    def joined(self, y: Any, rows: int) -> Array:
+    def joined(self, y: Any) -> Array:
         parts = list(y.values()) if isinstance(y, dict) else [y]
         sizes = [math.prod(shape) for shape in self.model.outputs.values()]
-        return np.hstack([part.reshape(rows, size) for part, size in zip(parts, sizes, strict=True)])
+        columns = [part.reshape(-1, size) for part, size in zip(parts, sizes, strict=True)]
+        if len(set(map(len, columns))) > 1:
+            raise ValueError("The model's outputs differ in length, so they cannot share the rows of one file.")
+        return np.hstack(columns)
 
     def restore(self, data: bytes) -> None:
         assert self.stream

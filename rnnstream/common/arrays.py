@@ -1,6 +1,7 @@
 """Turns what callers pass into arrays and numbers, or says why it cannot."""
 
 import operator
+from collections.abc import Mapping
 from numbers import Complex, Integral, Number, Real
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
+# Where each layout has time and batch.
+LAYOUTS = {"TNS": (0, 1), "NTS": (1, 0), "NST": (-1, 0)}
 MOST_AXES = 64  # NumPy's own limit
 # The driver converts these as it reads them.
 _READABLE = frozenset({FLOAT32, FLOAT64, np.dtype(np.int64)})
@@ -133,3 +136,38 @@ def read_only(array: Array) -> Array:
     """Return a view that cannot be made writable again, of an array that nobody else holds."""
     array.flags.writeable = False
     return array.view()
+
+
+def check_layout(layout: Any) -> str:
+    name = getattr(layout, "name", layout)
+    if not isinstance(name, str) or name.upper() not in LAYOUTS:
+        raise ValueError(f"layout must be one of {list(LAYOUTS)}, got {layout!r}.")
+    return name.upper()
+
+
+def by_name(argument: str, value: Any, names: list[str]) -> list[Any]:
+    """Return an argument's array for each port. One port takes a bare array; several need a dict."""
+    if not isinstance(value, Mapping):
+        if len(names) > 1:
+            raise TypeError(f"{argument} must be a dict with the keys {names}, got {type(value).__name__}.")
+        return [value]
+    if value.keys() != set(names):
+        raise ValueError(f"{argument} must have the keys {names}, got {list(value)}.")
+    return [value[name] for name in names]
+
+
+def fits(given: Shape, frame: Shape) -> bool:
+    """Whether `given` is `frame`, perhaps without some axes of length 1."""
+    return given == frame or (len(given) < len(frame) and [n for n in given if n != 1] == [n for n in frame if n != 1])
+
+
+def time_first(array: Array, time: int, batch: int | None) -> Array:
+    """View an array as (time, row, ...)."""
+    if batch is None:
+        return (np.moveaxis(array, time, 0) if time else array)[:, None]
+    if (time, batch) == (0, 1):
+        return array
+    if (time, batch) == (1, 0):
+        return array.swapaxes(0, 1)
+    time %= array.ndim
+    return array.transpose(time, batch, *[axis for axis in range(array.ndim) if axis not in (time, batch)])

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from rnnstream.common.arrays import Array
 
-VERSION = 1
+VERSIONS = {"model": 2, "state": 1}  # the latest of each kind of file
 KERAS_SUFFIXES, JSON_SUFFIXES = (".h5", ".hdf5", ".keras"), (".json", ".nam", ".aidax")
 PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 UNREAD_SUFFIXES = (".ort", ".tflite", ".pb", ".jit", ".pt2", ".npz", ".npy", ".zip", ".csv", ".wav")
@@ -29,7 +29,12 @@ def _checksum(text: str, arrays: Mapping[str, Array]) -> str:
 
 def pack(kind: str, description: Any, arrays: Mapping[str, Array]) -> bytes:
     arrays, text = {name: np.asarray(array, order="C") for name, array in arrays.items()}, json.dumps(description)
-    metadata = {"format": f"rnnstream.{kind}", "version": str(VERSION), kind: text, "crc32": _checksum(text, arrays)}
+    metadata = {
+        "format": f"rnnstream.{kind}",
+        "version": str(VERSIONS[kind]),
+        kind: text,
+        "crc32": _checksum(text, arrays),
+    }
     return safetensors.numpy.save(arrays, metadata)
 
 
@@ -46,8 +51,8 @@ def unpack(kind: str, metadata: Mapping[str, str], arrays: Mapping[str, Array]) 
     """Return the description, once the contents are known to be whole."""
     if metadata.get("format") != f"rnnstream.{kind}":
         raise ValueError(f"It is not an rnnstream {kind}; its format is {metadata.get('format')!r}.")
-    if metadata.get("version") != str(VERSION):
-        raise ValueError(f"It has format version {metadata.get('version')}, and this rnnstream reads up to {VERSION}.")
+    if (version := metadata.get("version")) not in [str(known + 1) for known in range(VERSIONS[kind])]:
+        raise ValueError(f"It has format version {version}, and this rnnstream reads up to {VERSIONS[kind]}.")
     if metadata.get("crc32") != _checksum(metadata.get(kind, ""), arrays):
         raise ValueError("It is damaged: its checksum does not match.")
     return json.loads(metadata[kind])

@@ -5,6 +5,7 @@ LARGEST_TEXT = 2**28  # bytes of JSON
 LARGEST_WEIGHT = 2**28  # elements of one constant
 LARGEST_TENSOR = 2**26  # elements of one computed tensor, or of a stream's state
 MOST_ELEMENTS = 2**29  # of all tensors together
+LONGEST_HOP = 2**16  # steps
 MOST_NODES = 50_000
 DEEPEST_NESTING = 16
 # Token numbers travel as floats, which are exact up to here.

@@ -1,7 +1,7 @@
 from rnnstream.engine.sequence cimport Call, Sequence
 from rnnstream.engine.steps cimport Chunk
 from rnnstream.engine.workers cimport Scratch
-from rnnstream.kernels.table cimport Kernels
+from rnnstream.kernels.table cimport Kernels, Rows
 
 
 cpdef enum Role:
@@ -15,6 +15,7 @@ cpdef enum Role:
 cdef struct Value:
     Role role
     Py_ssize_t size  # elements in a frame
+    Py_ssize_t slots, slot_size  # and bytes in each
     Py_ssize_t place  # in the scratch, in bytes for each frame of a chunk
     Py_ssize_t sequence
     const char* constant
@@ -46,6 +47,9 @@ cdef class Pass:
     cdef void run_chunk(self, Call* call, Span span, Chunk* chunk, char* memory) noexcept nogil
     cdef void exchange(
         self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
+    ) noexcept nogil
+    cdef void exchange_lines(
+        self, Role role, const Sequence* sequence, Rows theirs, Rows ours, Py_ssize_t lines, Py_ssize_t count
     ) noexcept nogil
     cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil
     cdef void clear_outputs(self, const Call* call, Py_ssize_t first, Py_ssize_t steps, Py_ssize_t row) noexcept nogil

@@ -13,7 +13,7 @@ class Pass:
     def __init__(
         self,
         steps: tuple[Step, ...],
-        values: list[tuple[Role, int, int, int, object]],
+        values: list[tuple[Role, int, int, int, int, object]],
         state_parts: list[tuple[int, int]],
         state_size: int,
         itemsize: int,

@@ -9,7 +9,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 from libc.stdlib cimport labs
 
-from rnnstream.engine.sequence cimport Element, convert_frame, is_live, state_of
+from rnnstream.engine.sequence cimport Element, convert_frame, is_dense, is_live, state_of
 from rnnstream.engine.signals cimport interrupted
 from rnnstream.engine.steps cimport Step, clear_rows, run_steps
 from rnnstream.kernels.table cimport BACKWARDS, DISTANT, Rows, fetch_line, from_byte, from_row, kernels_for, rows_at
@@ -56,7 +56,7 @@ cdef inline Py_ssize_t steps_alike(
 cdef class Pass:
     """Steps that run together over each chunk.
 
-    Each value is (role, size, place, sequence, constant array). `state_parts` holds the
+    Each value is (role, size, slots, place, sequence, constant array). `state_parts` holds the
     (offset, size) of each stretch of a row's state that the steps use. A collapsed pass runs once
     for each row, on what earlier passes kept of their last frames.
     """
@@ -71,7 +71,7 @@ cdef class Pass:
         self.kernels, self.itemsize, self.steps = kernels_for(itemsize), itemsize, steps
         self.state_size = whole_lines(state_size * itemsize)
         self.reverse, self.collapsed = reverse, collapsed
-        self.constants = tuple([description[4] for description in values])
+        self.constants = tuple([description[5] for description in values])
         self.values = <Value*>PyMem_Calloc(len(values) + 1, sizeof(Value))
         self.state_parts = <Part*>PyMem_Calloc(len(state_parts) + 1, sizeof(Part))
         if not (self.values and self.state_parts):
@@ -81,7 +81,8 @@ cdef class Pass:
             self.state_parts[index].offset, self.state_parts[index].size = state_parts[index]
         for index in range(self.n_values):
             value = &self.values[index]
-            value.role, value.size, value.place, value.sequence, constant = values[index]
+            value.role, value.size, value.slots, value.place, value.sequence, constant = values[index]
+            value.slot_size = value.size // value.slots * itemsize
             if value.role == CONSTANT:
                 value.constant = cnp.PyArray_BYTES(constant)
             else:
@@ -132,7 +133,7 @@ cdef class Pass:
         cdef Py_ssize_t* live = <Py_ssize_t*>scratch.data
         cdef Span span = Span(left - 1 if self.reverse else 0, -1 if self.reverse else 1, live, True)
         cdef Chunk chunk
-        chunk.values, chunk.failed = <Rows*>(live + MOST_FRAMES), False
+        chunk.values, chunk.failed, chunk.reverse = <Rows*>(live + MOST_FRAMES), 0, self.reverse
         chunk.work.staging, chunk.work.watch = scratch.data + self.fixed_size, scratch.watch
         while left and not interrupted(scratch.watch, 0):
             chunk.rows = 0
@@ -153,7 +154,7 @@ cdef class Pass:
             span.time += chunk.steps * span.direction
             left -= chunk.steps
         if chunk.failed:
-            call.failed = True
+            call.failed = chunk.failed
 
     cdef void run_chunk(self, Call* call, Span span, Chunk* chunk, char* memory) noexcept nogil:
         cdef Py_ssize_t index, size, stride, frames = chunk.steps * chunk.rows
@@ -173,7 +174,7 @@ cdef class Pass:
             if value.role == CONSTANT:
                 chunk.values[index] = rows_at(value.constant, 0)
                 continue
-            chunk.values[index] = rows_at(memory + value.place * frames, size)
+            chunk.values[index] = rows_at(memory + value.place * frames, value.slot_size)
             if value.role == LOCAL:
                 continue
             # The steps work in the caller's memory where its frames are evenly spaced, in order.
@@ -183,8 +184,11 @@ cdef class Pass:
                 stride = sequence.row_stride if chunk.steps == 1 or stride == chunk.rows * sequence.row_stride else 0
             elif chunk.steps == 1:
                 stride = size
-            if span.adjacent and stride >= size and sequence.item_stride == sequence.element == self.itemsize:
-                chunk.values[index] = rows_at(frame_at(sequence, span.time, span.rows[0]), stride)
+            if span.adjacent and is_dense(sequence, self.itemsize) and (
+                stride >= size if value.slots == 1 else stride == size
+            ):
+                chunk.values[index].data = frame_at(sequence, span.time, span.rows[0])
+                chunk.values[index].stride += stride - size
             elif value.role == READ:
                 self.exchange(value, sequence, span, chunk, chunk.values[index].data)
             else:
@@ -203,31 +207,35 @@ cdef class Pass:
         self, const Value* value, const Sequence* sequence, Span span, const Chunk* chunk, char* memory
     ) noexcept nogil:
         """Copy a value's frames from its sequence into `memory`, or back."""
-        cdef Py_ssize_t row, lines, count, their_step, our_step, size = self.itemsize
+        cdef Py_ssize_t row, _, size = value.size * self.itemsize, count = value.size // sequence.parts
         cdef Rows theirs, ours
         for row in range(chunk.rows):
             theirs = rows_at(frame_at(sequence, span.time, span.rows[row]), sequence.time_stride * span.direction)
-            ours = rows_at(memory + row * value.size * size, chunk.rows * value.size * size)
-            lines, count, their_step, our_step = chunk.steps, value.size, sequence.item_stride, size
-            if their_step == sequence.element == size:
-                if value.role == READ:
-                    self.kernels.copy(theirs, ours, lines, count)
-                else:
-                    self.kernels.copy(ours, theirs, lines, count)
-                continue
-            if lines > 2 and labs(theirs.stride) < labs(their_step):
-                # Time is the caller's fastest axis, so go along it.
-                lines, count = count, lines
-                theirs.stride, their_step = their_step, theirs.stride
-                ours.stride, our_step = our_step, ours.stride
-            for _ in range(lines):
-                # Lines this short and far apart defeat the processor's own prefetching.
-                fetch_line(theirs.data + 24 * theirs.stride + (count - 1) * their_step)
-                if value.role == READ:
-                    convert_frame(theirs.data, their_step, sequence.element, ours.data, our_step, count, size)
-                else:
-                    convert_frame(ours.data, our_step, <Element>size, theirs.data, their_step, count, size)
-                theirs, ours = from_row(theirs, 1), from_row(ours, 1)
+            ours = rows_at(memory + row * size, chunk.rows * size)
+            for _ in range(sequence.parts):
+                self.exchange_lines(value.role, sequence, theirs, ours, chunk.steps, count)
+                theirs, ours = from_byte(theirs, sequence.part_stride), from_byte(ours, count * self.itemsize)
+
+    cdef inline void exchange_lines(
+        self, Role role, const Sequence* sequence, Rows theirs, Rows ours, Py_ssize_t lines, Py_ssize_t count
+    ) noexcept nogil:
+        cdef Py_ssize_t size = self.itemsize, their_step = sequence.item_stride, our_step = size
+        if their_step == sequence.element == size:
+            self.kernels.copy(theirs if role == READ else ours, ours if role == READ else theirs, lines, count)
+            return
+        if lines > 2 and 0 < labs(theirs.stride) < labs(their_step):
+            # Time is the caller's fastest axis, so go along it.
+            lines, count = count, lines
+            theirs.stride, their_step = their_step, theirs.stride
+            ours.stride, our_step = our_step, ours.stride
+        for _ in range(lines):
+            # Lines this short and far apart defeat the processor's own prefetching.
+            fetch_line(theirs.data + 24 * theirs.stride + (count - 1) * their_step)
+            if role == READ:
+                convert_frame(theirs.data, their_step, sequence.element, ours.data, our_step, count, size)
+            else:
+                convert_frame(ours.data, our_step, <Element>size, theirs.data, their_step, count, size)
+            theirs, ours = from_row(theirs, 1), from_row(ours, 1)
 
     cdef void exchange_state(self, const Call* call, Span span, const Chunk* chunk, bint inward) noexcept nogil:
         cdef Py_ssize_t row, index
@@ -241,17 +249,22 @@ cdef class Pass:
                 self.kernels.copy(theirs if inward else ours, ours if inward else theirs, 1, part.size)
 
     cdef void clear_outputs(self, const Call* call, Py_ssize_t first, Py_ssize_t steps, Py_ssize_t row) noexcept nogil:
-        cdef Py_ssize_t index, t, size = self.itemsize
+        cdef Py_ssize_t index, part, t, count, size = self.itemsize
         cdef const Value* value
         cdef const Sequence* sequence
+        cdef char* start
         for index in range(self.n_values):
             value = &self.values[index]
-            if value.role == WRITE and not call.sequences[value.sequence].starts:
-                sequence = &call.sequences[value.sequence]
+            sequence = &call.sequences[value.sequence]
+            if value.role != WRITE or sequence.starts:
+                continue
+            count = value.size // sequence.parts
+            for part in range(sequence.parts):
+                start = frame_at(sequence, first, row) + part * sequence.part_stride
                 if sequence.item_stride == size:
-                    clear_rows(rows_at(frame_at(sequence, first, row), sequence.time_stride), steps, value.size * size)
+                    clear_rows(rows_at(start, sequence.time_stride), steps, count * size)
                 elif sequence.time_stride == size:
-                    clear_rows(rows_at(frame_at(sequence, first, row), sequence.item_stride), value.size, steps * size)
+                    clear_rows(rows_at(start, sequence.item_stride), count, steps * size)
                 else:
-                    for t in range(first, first + steps):
-                        clear_rows(rows_at(frame_at(sequence, t, row), sequence.item_stride), value.size, size)
+                    for t in range(steps):
+                        clear_rows(rows_at(start + t * sequence.time_stride, sequence.item_stride), count, size)

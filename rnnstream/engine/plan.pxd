@@ -17,7 +17,8 @@ cdef class Plan:
     cdef list temporaries
     cdef readonly Py_ssize_t itemsize, state_size
     cdef double cost  # of a frame, in multiply-adds
-    cdef readonly str index_error
+    cdef tuple errors
+    cdef bint may_fail
 
     cdef int run_bound(
         self, Sequence* bound, Py_ssize_t count, cnp.ndarray state, Py_ssize_t steps, const Py_ssize_t* lengths,

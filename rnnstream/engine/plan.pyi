@@ -11,7 +11,7 @@ class Plan:
         temporaries: list[tuple[int, bool]],
         state_size: int,
         itemsize: int,
-        index_error: str | None = ...,
+        errors: tuple[tuple[type[Exception], str], ...] = ...,
     ) -> None: ...
     def run(
         self,

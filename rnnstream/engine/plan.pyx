@@ -83,15 +83,15 @@ cdef class Plan:
     """`stages` is a tuple of tuples of passes; those of one stage are independent.
 
     `temporaries` has the (size, collapsed) of each sequence that passes hand each other.
-    `index_error` is the message for an index out of range, if the plan looks any up.
+    `errors` has the type and message of the exception for each check, numbered from 1.
     """
 
     def __init__(
         self, tuple stages not None, list temporaries not None, Py_ssize_t state_size, Py_ssize_t itemsize,
-        str index_error=None,
+        tuple errors=(),
     ):
         self.stages, self.temporaries, self.state_size = stages, temporaries, state_size
-        self.itemsize, self.index_error = itemsize, index_error
+        self.itemsize, self.errors, self.may_fail = itemsize, errors, bool(errors)
         self.cost = sum([one.cost for stage in stages for one in stage])
 
     def run(
@@ -141,7 +141,7 @@ cdef class Plan:
             return 0
         cdef double frames = live_frames(call)
         cdef bint watched = needs_watching(self.cost * frames)
-        if self.index_error is None and not watched:
+        if not (self.may_fail or watched):
             return self.run_stages(call, frames, threads, False)
         cdef char small[16384]
         cdef Rows saved = rows_at(small, self.state_size * self.itemsize)
@@ -154,7 +154,8 @@ cdef class Plan:
         try:
             self.run_stages(call, frames, threads, watched)
             if call.failed:
-                raise IndexError(self.index_error)
+                kind, message = self.errors[call.failed - 1]
+                raise kind(message)
         except BaseException:
             copy_state(call, saved, True)
             raise
@@ -199,7 +200,7 @@ cdef class Plan:
         cdef PyObject* only = item_of(item_of(<PyObject*>self.stages, 0), 0)
         cdef Py_ssize_t first, capacity = (<Pass>only).capacity
         cdef Rows saved = rows_at(backup, self.state_size * self.itemsize)
-        if self.index_error is not None:
+        if self.may_fail:
             copy_state(call, saved, False)
         mode = float_mode()
         set_float_mode(mode | FLUSH_SUBNORMALS)
@@ -215,7 +216,7 @@ def plan_of_step(Step step not None, inputs, outputs, Py_ssize_t state_size, bin
     cdef Py_ssize_t size, place = 0
     cdef list values = []
     for size in (*inputs, *outputs):
-        values.append((<int>(READ if len(values) < len(inputs) else WRITE), size, place, len(values), None))
+        values.append((<int>(READ if len(values) < len(inputs) else WRITE), size, 1, place, len(values), None))
         place += (size * step.itemsize + 63) & ~63
     only = Pass((step,), values, [(0, state_size)], state_size, step.itemsize, reverse)
     return Plan(((only,),), [], state_size, step.itemsize)

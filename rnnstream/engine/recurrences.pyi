@@ -1,9 +1,8 @@
 from typing import TypeAlias
 
-from rnnstream.common.arrays import Array
 from rnnstream.engine.cells import Cell
 from rnnstream.engine.steps import Step
-from rnnstream.graph.frame import View
+from rnnstream.graph.node import View
 
 _Operand: TypeAlias = View | int | None
 
@@ -12,12 +11,14 @@ class Recur(Step):
         self,
         cell: Cell,
         x: _Operand,
-        y: int,
+        y: _Operand,
         state: int,
         live: _Operand = ...,
         repeat: bool = ...,
+        states: _Operand = ...,
         tape: int | None = ...,
         gates: int | None = ...,
+        lanes: int = ...,
     ) -> None: ...
 
 class Unwind(Step):
@@ -37,12 +38,4 @@ class Scan(Step):
         rows: int,
         length: int,
         reverse: bool,
-    ) -> None: ...
-
-class Delay(Step):
-    def __init__(self, x: View, out: int, delays: Array, state: int, itemsize: int) -> None: ...
-
-class Loop(Step):
-    def __init__(
-        self, steps: tuple[Step, ...], values: Array, memory: int, update: int, state: int, size: int, itemsize: int
     ) -> None: ...

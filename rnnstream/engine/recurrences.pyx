@@ -1,11 +1,10 @@
-"""The steps of a plan that loop over time. `state` arguments are offsets into a row's state, in elements."""
+"""The steps of a plan that run a cell. `state` arguments are offsets into a row's state, in elements."""
 cimport cython
-from cpython.ref cimport PyObject
 
 from rnnstream.engine.cells cimport Cell
 from rnnstream.engine.matrix cimport Workspace
 from rnnstream.engine.signals cimport interrupted
-from rnnstream.engine.steps cimport Chunk, Operand, Step, clear_rows, frames_of, number_at, run_steps
+from rnnstream.engine.steps cimport Chunk, Operand, Step, clear_rows, frames_of, number_at, whole_frames
 from rnnstream.kernels.table cimport BACKWARDS, BackwardBatch, Batch, Rows, from_byte, from_row, no_rows, rows_at
 
 cdef enum:
@@ -56,47 +55,81 @@ cdef class CellStep(Step):
 
 @cython.final
 cdef class Recur(CellStep):
-    """A cell along the streams' time axis. A row of `tape` is the previous state, then the cell's tape."""
+    """A cell along the streams' time axis, on `lanes` rows of each frame that each have their own state.
 
-    cdef Operand x, y, tape, gates
-    cdef Py_ssize_t state
+    `states` gets the state after each step. A row of `tape` is the state before it, then the cell's tape.
+    """
+
+    cdef Operand x, y, states, tape, gates
+    cdef Py_ssize_t state, lanes
     cdef bint repeat
 
-    def __init__(self, Cell cell not None, x, y, Py_ssize_t state, live=None, bint repeat=False, tape=None, gates=None):
-        self.hold(cell, live, 1)
-        self.x, self.y = self.operand(x), self.operand(y)
+    def __init__(
+        self, Cell cell not None, x, y, Py_ssize_t state, live=None, bint repeat=False, states=None, tape=None,
+        gates=None, Py_ssize_t lanes=1,
+    ):
+        self.hold(cell, live, lanes)
+        self.x, self.y, self.states = self.operand(x), self.operand(y), self.operand(states)
         self.tape, self.gates = self.operand(tape), self.operand(gates)
-        self.state, self.repeat = state * cell.itemsize, repeat
+        self.state, self.repeat, self.lanes = state * cell.itemsize, repeat, lanes
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
-        cdef Py_ssize_t rows = chunk.rows, frames = chunk.steps * rows
-        cdef Rows live = frames_of(chunk, self.live), tape = frames_of(chunk, self.tape)
+        cdef Py_ssize_t t, slot, row, rows = chunk.rows, count = chunk.steps * rows * self.slots
+        cdef Rows x = frames_of(chunk, self.x), p = rows_at(chunk.work.spare, self.p_stride)
         cdef Workspace work = chunk.work
         cdef Batch batch
-        batch.count, batch.state = rows, from_byte(chunk.state, self.state)
-        batch.x, batch.y = frames_of(chunk, self.x), frames_of(chunk, self.y)
-        batch.tape, batch.gates = no_rows(), frames_of(chunk, self.gates)
-        batch.p = rows_at(work.spare, self.p_stride)
-        work.spare += frames * self.p_stride
-        if chunk.steps == 1 and work.walk & BACKWARDS and not (live.data or tape.data):
+        work.spare += count * self.lanes * self.p_stride
+        if count == rows and self.lanes == 1 and work.walk & BACKWARDS and self.live.value == self.tape.value == -1:
             # The last step ended in the recurrent weights, so they are the ones still in cache.
+            self.aim(&batch, chunk, p, 0, 0)
             self.cell.recall(&batch, &work)
-            self.cell.project(batch.x, frames, batch.p, &work)
+            self.cell.project(x, count, p, &work)
             self.cell.update(&batch, &work)
+            self.keep_state(&batch, chunk, self.states, 0)
             return
-        self.cell.project(batch.x, frames, batch.p, &work)
-        for _ in range(chunk.steps):
-            if tape.data:
-                self.kernels.copy(batch.state, tape, rows, self.cell.state_size)
-                batch.tape, tape = from_byte(tape, self.cell.state_size * self.itemsize), from_row(tape, rows)
-            if live.data:
-                self.advance_live(&batch, live, self.repeat, &work)
-                live = from_row(live, rows)
-            else:
-                self.advance(&batch, &work)
-            batch.x, batch.p, batch.y = from_row(batch.x, rows), from_row(batch.p, rows), from_row(batch.y, rows)
-            batch.gates = from_row(batch.gates, rows)
-            work.walk ^= BACKWARDS
+        if self.lanes == 1:
+            self.cell.project(x, count, p, &work)
+        elif x.stride == self.lanes * self.x.stride:
+            self.cell.project(rows_at(x.data, self.x.stride), count * self.lanes, p, &work)
+        else:
+            for t in range(count):
+                self.cell.project(self.batch_of(chunk, self.x, t), self.lanes, from_row(p, t * self.lanes), &work)
+        for t in range(chunk.steps):
+            for slot in range(self.slots):
+                slot = self.slots - 1 - slot if chunk.reverse else slot
+                for row in range(1 if self.lanes == 1 else rows):
+                    self.step(chunk, p, (t * rows + row) * self.slots + slot, row, &work)
+                work.walk ^= BACKWARDS
+
+    cdef inline Rows batch_of(self, const Chunk* chunk, Operand operand, Py_ssize_t place) noexcept nogil:
+        """What advances together, from slot number `place` on: the chunk's rows, or else one row's lanes."""
+        cdef Rows slots = frames_of(chunk, operand)
+        return rows_at(from_row(slots, place).data, slots.stride * self.slots if self.lanes == 1 else operand.stride)
+
+    cdef inline void aim(self, Batch* batch, Chunk* chunk, Rows p, Py_ssize_t place, Py_ssize_t row) noexcept nogil:
+        batch.x, batch.y = self.batch_of(chunk, self.x, place), self.batch_of(chunk, self.y, place)
+        batch.tape, batch.gates = no_rows(), self.batch_of(chunk, self.gates, place)
+        batch.p, batch.state = from_row(p, place * self.lanes), from_byte(from_row(chunk.state, row), self.state)
+        if self.lanes == 1:
+            batch.count, batch.p = chunk.rows, whole_frames(batch.p, self.slots)
+        else:
+            batch.count, batch.state.stride = self.lanes, self.cell.state_size * self.itemsize
+
+    cdef inline void keep_state(self, Batch* batch, Chunk* chunk, Operand target, Py_ssize_t place) noexcept nogil:
+        if target.value >= 0:
+            self.kernels.copy(batch.state, self.batch_of(chunk, target, place), batch.count, self.cell.state_size)
+
+    cdef inline void step(self, Chunk* chunk, Rows p, Py_ssize_t place, Py_ssize_t row, Workspace* work) noexcept nogil:
+        cdef Batch batch
+        self.aim(&batch, chunk, p, place, row)
+        if self.tape.value >= 0:
+            self.keep_state(&batch, chunk, self.tape, place)
+            batch.tape = from_byte(self.batch_of(chunk, self.tape, place), self.cell.state_size * self.itemsize)
+        if self.live.value >= 0:
+            self.advance_live(&batch, self.batch_of(chunk, self.live, place), self.repeat, work)
+        else:
+            self.advance(&batch, work)
+        self.keep_state(&batch, chunk, self.states, place)
 
 
 @cython.final
@@ -149,7 +182,8 @@ cdef class Scan(CellStep):
         self.rows, self.length, self.reverse = rows, length, reverse
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
-        cdef Py_ssize_t frame, frames = chunk.steps * chunk.rows, cells = self.rows * self.length * self.itemsize
+        cdef Py_ssize_t frame, frames = chunk.steps * chunk.rows * self.slots
+        cdef Py_ssize_t cells = self.rows * self.length * self.itemsize
         cdef Rows x = frames_of(chunk, self.x), y = frames_of(chunk, self.y), final = frames_of(chunk, self.final)
         cdef Rows live = frames_of(chunk, self.live)
         self.kernels.copy(frames_of(chunk, self.initial), final, frames, self.rows * self.cell.state_size)
@@ -186,78 +220,3 @@ cdef class Scan(CellStep):
             else:
                 self.advance(&batch, &work)
             work.walk ^= BACKWARDS
-
-
-@cython.final
-cdef class Delay(Step):
-    """Outputs the frames of `delays` steps ago, side by side. Its state is their history, oldest first."""
-
-    cdef Operand x, out
-    cdef const Py_ssize_t[::1] delays
-    cdef Py_ssize_t state, width, span
-
-    def __init__(self, x, out, const Py_ssize_t[::1] delays not None, Py_ssize_t state, Py_ssize_t itemsize):
-        self.setup(itemsize, 4 * x.width * delays.shape[0])
-        self.x, self.out, self.delays = self.operand(x), self.operand(out), delays
-        self.state, self.width, self.span = state * itemsize, x.width, max(delays)
-
-    cdef void run(self, Chunk* chunk) noexcept nogil:
-        cdef Py_ssize_t t, tap, delay, rows = chunk.rows, size = self.width * self.itemsize
-        cdef Py_ssize_t kept = max(self.span - chunk.steps, 0)
-        cdef Rows x = frames_of(chunk, self.x), out = frames_of(chunk, self.out)
-        cdef Rows history = from_byte(chunk.state, self.state)
-        for tap in range(self.delays.shape[0]):
-            delay = self.delays[tap]
-            for t in range(min(delay, chunk.steps)):
-                self.kernels.copy(
-                    from_byte(history, (self.span + t - delay) * size), from_row(out, t * rows), rows, self.width
-                )
-            self.kernels.copy(x, from_row(out, delay * rows), (chunk.steps - delay) * rows, self.width)
-            out = from_byte(out, size)
-        self.kernels.copy(from_byte(history, chunk.steps * size), history, rows, kept * self.width)
-        for t in range(kept, self.span):
-            self.kernels.copy(
-                from_row(x, (chunk.steps - self.span + t) * rows), from_byte(history, t * size), rows, self.width
-            )
-
-
-@cython.final
-cdef class Loop(Step):
-    """Runs steps one time step at a time, for state that no cell or delay accounts for.
-
-    They read it as the value `memory`, and leave its successor in the value `update`.
-    """
-
-    cdef tuple steps
-    cdef const Py_ssize_t[::1] values
-    cdef Py_ssize_t memory, update, state, size
-
-    def __init__(
-        self, tuple steps not None, const Py_ssize_t[::1] values not None, Py_ssize_t memory, Py_ssize_t update,
-        Py_ssize_t state, Py_ssize_t size, Py_ssize_t itemsize,
-    ):
-        self.setup(itemsize, sum([step.cost for step in steps]) + size)
-        self.spare_size = max([step.spare_size for step in steps], default=0)
-        self.staging_size = max([step.staging_size for step in steps], default=0)
-        self.weights_size = sum([step.weights_size for step in steps])
-        self.steps, self.values, self.memory, self.update = steps, values, memory, update
-        self.state, self.size = state * itemsize, size
-
-    cdef void run(self, Chunk* chunk) noexcept nogil:
-        cdef Py_ssize_t t, steps = chunk.steps
-        cdef Rows state = from_byte(chunk.state, self.state)
-        chunk.steps = 1
-        for t in range(steps):
-            if t:
-                self.move_values(chunk, chunk.rows)
-            chunk.values[self.memory] = state
-            run_steps(<PyObject*>self.steps, chunk)
-            self.kernels.copy(chunk.values[self.update], state, chunk.rows, self.size)
-        if steps > 1:
-            self.move_values(chunk, (1 - steps) * chunk.rows)
-        chunk.steps = steps
-
-    cdef void move_values(self, Chunk* chunk, Py_ssize_t frames) noexcept nogil:
-        cdef Py_ssize_t i
-        for i in range(self.values.shape[0]):
-            chunk.values[self.values[i]] = from_row(chunk.values[self.values[i]], frames)

@@ -15,6 +15,7 @@ cdef struct Sequence:
     char* data
     Py_ssize_t time_stride, row_stride, item_stride
     Element element
+    Py_ssize_t parts, part_stride  # where a frame's features are not evenly spaced, they come in equal parts that are
     # Optional: where each row's first frame is, with `row_stride` 0. Such a row has no frames past its length.
     char** starts
 
@@ -22,7 +23,11 @@ cdef struct Sequence:
 cdef inline Sequence strided(
     char* data, Py_ssize_t time_stride, Py_ssize_t row_stride, Py_ssize_t item_stride, Element element
 ) noexcept nogil:
-    return Sequence(data, time_stride, row_stride, item_stride, element, NULL)
+    return Sequence(data, time_stride, row_stride, item_stride, element, 1, 0, NULL)
+
+
+cdef inline bint is_dense(const Sequence* sequence, Py_ssize_t itemsize) noexcept nogil:
+    return sequence.item_stride == sequence.element == itemsize and sequence.parts == 1
 
 
 cdef struct Call:
@@ -32,12 +37,12 @@ cdef struct Call:
     char** lines  # optional: where each row's state is, in place of `state`
     const Py_ssize_t* lengths  # optional
     const uint8_t* mask  # optional: (steps, rows), contiguous
-    bint failed
+    int failed  # 0, or the number of the check that failed
     Rows saved  # the state as it was, while a call that may be undone is under way
 
 
 cdef inline Call new_call(Py_ssize_t steps, Py_ssize_t rows, Sequence* sequences, Rows state) noexcept nogil:
-    return Call(steps, rows, sequences, state, NULL, NULL, NULL, False, rows_at(NULL, 0))
+    return Call(steps, rows, sequences, state, NULL, NULL, NULL, 0, rows_at(NULL, 0))
 
 
 cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:

@@ -13,11 +13,13 @@ cdef extern from "Python.h" nogil:
 
 cdef struct Chunk:
     # `steps` time steps of the same `rows` streams, all live. Frames are ordered by time, then row.
+    # A value at a higher rate than the frame's has several slots in each, and its Rows go from slot to slot.
     Py_ssize_t steps, rows
     Rows* values  # each value's frames
     Rows state  # one line for each row
     Workspace work
-    bint failed  # an index was out of range
+    bint reverse  # the steps come latest first, but the slots of each do not
+    int failed  # 0, or the number of the check that failed
 
 
 cdef struct Operand:
@@ -30,6 +32,7 @@ cdef class Step:
     cdef const Kernels* kernels
     cdef readonly Py_ssize_t itemsize
     cdef readonly Py_ssize_t cost  # for each frame, in multiply-adds
+    cdef readonly Py_ssize_t slots  # times that it runs in each frame
     cdef readonly Py_ssize_t spare_size  # bytes for each frame
     cdef readonly Py_ssize_t staging_size, weights_size  # bytes
 
@@ -40,6 +43,19 @@ cdef class Step:
 
 cdef inline Rows frames_of(const Chunk* chunk, Operand operand) noexcept nogil:
     return from_byte(chunk.values[operand.value], operand.offset) if operand.value >= 0 else no_rows()
+
+
+cdef inline Rows whole_frames(Rows slots, Py_ssize_t count) noexcept nogil:
+    """From frame to frame of a value that has `count` slots in each."""
+    slots.stride *= count
+    return slots
+
+
+cdef inline void set_number(char* data, Py_ssize_t itemsize, double number) noexcept nogil:
+    if itemsize == 4:
+        (<float*>data)[0] = number
+    else:
+        (<double*>data)[0] = number
 
 
 cdef inline double number_at(const char* data, Py_ssize_t itemsize) noexcept nogil:

@@ -6,6 +6,7 @@ from rnnstream.kernels.table import BLAS_ONLY
 
 cimport cython
 cimport numpy as cnp
+from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t
 
 from rnnstream.engine.cells cimport formula_of
@@ -18,8 +19,13 @@ cnp.import_array()
 
 cdef class Step:
     cdef int setup(self, Py_ssize_t itemsize, Py_ssize_t cost) except -1:
-        self.itemsize, self.cost, self.kernels = itemsize, cost, kernels_for(itemsize)
+        self.itemsize, self.cost, self.kernels, self.slots = itemsize, cost, kernels_for(itemsize), 1
         return 0
+
+    def in_slots(self, Py_ssize_t slots):
+        """Return the step, now for values that have this many slots in each frame."""
+        self.slots, self.cost, self.spare_size = slots, slots * self.cost, slots * self.spare_size
+        return self
 
     cdef Operand operand(self, view) except *:
         if view is None:
@@ -49,7 +55,7 @@ cdef class Rowwise(Step):
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
         cdef Rows a = frames_of(chunk, self.a), b = frames_of(chunk, self.b), out = frames_of(chunk, self.out)
-        cdef Py_ssize_t i, frames = chunk.steps * chunk.rows, rows = self.rows
+        cdef Py_ssize_t i, frames = chunk.steps * chunk.rows * self.slots, rows = self.rows
         # Rows of all frames form one matrix if each operand is evenly spaced across frames too.
         if a.stride == rows * self.a.stride and b.stride == rows * self.b.stride and (
             out.stride == rows * self.out.stride
@@ -71,18 +77,27 @@ cdef class Rowwise(Step):
 
 @cython.final
 cdef class Product(Rowwise):
-    """activation(a @ w + bias)."""
+    """activation(a @ w + bias), where `w` has these matrices, all of one shape, along its diagonal."""
 
-    cdef Matrix matrix
+    cdef tuple matrices
     cdef Formula activation
 
-    def __init__(self, a, Py_ssize_t out, Matrix matrix not None, activation):
-        self.connect(a, None, out, matrix.width, matrix.itemsize, matrix.depth * matrix.width)
-        self.matrix, self.activation, self.staging_size = matrix, formula_of(activation), matrix.staging_size
-        self.weights_size = matrix.size
+    def __init__(self, a, Py_ssize_t out, tuple matrices not None, activation):
+        cdef Matrix first = matrices[0]
+        cdef Py_ssize_t width = len(matrices) * first.width
+        self.connect(a, None, out, width, first.itemsize, first.depth * width)
+        self.matrices, self.activation, self.staging_size = matrices, formula_of(activation), first.staging_size
+        self.weights_size = len(matrices) * first.size
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
-        self.matrix.multiply(a, count, out, &chunk.work)
+        cdef Py_ssize_t group
+        cdef PyObject* matrix
+        for group in range(length_of(<PyObject*>self.matrices)):
+            matrix = item_of(<PyObject*>self.matrices, group)
+            (<Matrix>matrix).multiply(
+                from_byte(a, group * (<Matrix>matrix).depth * self.itemsize), count,
+                from_byte(out, group * (<Matrix>matrix).width * self.itemsize), &chunk.work,
+            )
         if self.activation.function != Function.IDENTITY:
             self.kernels.apply(&self.activation, out, True, no_rows(), False, out, count, self.width)
 
@@ -170,16 +185,15 @@ cdef class Reduce(Rowwise):
 
 @cython.final
 cdef class Lookup(Rowwise):
-    """Rows of a table. With `wraps`, a negative index counts from the end."""
+    """Each row of `b` is a table, of which `a` chooses an entry. With `wraps`, a negative index counts from the end."""
 
-    cdef cnp.ndarray table
-    cdef Rows entries
-    cdef readonly Py_ssize_t lowest, count
+    cdef Py_ssize_t lowest, count
+    cdef int failure
 
-    def __init__(self, a, Py_ssize_t out, cnp.ndarray table not None, bint wraps):
-        self.connect(a, None, out, table.shape[1], table.itemsize, 4 * table.shape[1])
-        self.table, self.entries = table, rows_at(cnp.PyArray_BYTES(table), table.strides[0])
-        self.count, self.lowest = table.shape[0], -table.shape[0] if wraps else 0
+    def __init__(self, a, b, Py_ssize_t out, Py_ssize_t width, bint wraps, int failure, Py_ssize_t itemsize):
+        self.connect(a, b, out, width, itemsize, 4 * width)
+        self.count, self.failure = b.width // width, failure
+        self.lowest = -self.count if wraps else 0
 
     cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
         cdef Py_ssize_t i
@@ -187,10 +201,33 @@ cdef class Lookup(Rowwise):
         for i in range(count):
             index = number_at(from_row(a, i).data, self.itemsize)
             if not (self.lowest <= index < self.count and index == <Py_ssize_t>index):
-                chunk.failed, index = True, 0
+                chunk.failed, index = self.failure, 0
             if index < 0:
                 index += self.count
-            self.kernels.copy(from_row(self.entries, <Py_ssize_t>index), from_row(out, i), 1, self.width)
+            self.kernels.copy(
+                from_byte(from_row(b, i), <Py_ssize_t>index * self.width * self.itemsize), from_row(out, i),
+                1, self.width,
+            )
+
+
+@cython.final
+cdef class Exact(Rowwise):
+    """Passes whole numbers on, and fails on one so large that it may have been rounded."""
+
+    cdef int failure
+
+    def __init__(self, a, Py_ssize_t out, int failure, Py_ssize_t itemsize):
+        self.connect(a, None, out, a.width, itemsize, 16 * a.width)
+        self.failure = failure
+
+    cdef void compute(self, Rows a, Rows b, Rows out, Py_ssize_t count, Chunk* chunk) noexcept nogil:
+        cdef Py_ssize_t i, j
+        cdef double limit = 2.0 ** 24 if self.itemsize == 4 else 2.0 ** 53
+        for i in range(count):
+            for j in range(self.width):
+                if not -limit < number_at(from_row(a, i).data + j * self.itemsize, self.itemsize) < limit:
+                    chunk.failed = self.failure
+        self.kernels.copy(a, out, count, self.width)
 
 
 @cython.final
@@ -211,4 +248,5 @@ cdef class Copy(Step):
         self.moves = Moves(&runs[0, 0], &singles[0, 0], runs.shape[0], singles.shape[0])
 
     cdef void run(self, Chunk* chunk) noexcept nogil:
-        self.kernels.rearrange(&self.moves, chunk.values[self.source], chunk.values[self.out], chunk.steps * chunk.rows)
+        cdef Py_ssize_t frames = chunk.steps * chunk.rows * self.slots
+        self.kernels.rearrange(&self.moves, chunk.values[self.source], chunk.values[self.out], frames)

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class MissingArgumentsError(ValueError):
-    """`calls` holds the keyword arguments of each call to `load` that may work, the likeliest first."""
+    """`calls` holds the keyword arguments of calls to `load` that have been shown to be right. There may be none."""
 
     def __init__(self, path: str, problem: str, calls: list[dict[str, Any]]) -> None:
         super().__init__(path, problem, calls)
@@ -14,4 +14,5 @@ class MissingArgumentsError(ValueError):
         lists = [
             ", ".join([repr(self.path), *(f"{name}={value!r}" for name, value in call.items())]) for call in self.calls
         ]
-        return f"{self.problem} Call {' or '.join(f'rnnstream.load({arguments})' for arguments in lists)}"
+        calls = " or ".join(f"rnnstream.load({arguments})" for arguments in lists)
+        return f"{self.problem} Call {calls}" if calls else self.problem

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_count, as_exact
-from rnnstream.formats.keras.layers import batch_norm, recurrent_layer
+from rnnstream.formats.keras.cells import KINDS, keras_cell
 from rnnstream.formats.pytorch import from_torch
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Residual, Sequential
-from rnnstream.layers.feedforward import Conv1d, Dense, Scale
-from rnnstream.layers.recurrent import LSTM
+from rnnstream.layers.feedforward import Conv1d, Dense, Scale, batch_norm
+from rnnstream.layers.recurrent import LSTM, layer_of
 
 
 def is_amp(content: Mapping[str, Any]) -> bool:
@@ -84,7 +84,7 @@ def _rtneural_layer(entry: Mapping[str, Any]) -> list[Layer]:
         # Here "activation" repeats the cell's own tanh; it is not applied again.
         if act not in (None, "tanh"):
             raise NotImplementedError(f"{kind} with the activation {act}")
-        return [recurrent_layer(kind.upper(), weights, reset_after=True)]
+        return [layer_of(keras_cell(KINDS[kind.upper()], *weights, reset_after=True))]
     if kind == "batchnorm":
         gain, bias = weights[:2] if len(weights) == 4 else (1, 0)
         return [batch_norm(gain, bias, weights[-2], weights[-1], entry["epsilon"]), *([Activation(act)] if act else [])]

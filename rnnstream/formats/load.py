@@ -88,7 +88,7 @@ def _read(path: Path, arguments: dict[str, Any], precision: str | None) -> Model
     if suffix == ".onnx":
         from rnnstream.formats.onnx.importer import load_onnx
 
-        return load_onnx(path, dtype, **_only(arguments, "an ONNX file", *ONNX_ARGUMENTS))
+        return load_onnx(path, precision, **_only(arguments, "an ONNX file", *ONNX_ARGUMENTS))
     if suffix in KERAS_SUFFIXES:
         from rnnstream.formats.keras.importer import load_keras
 

@@ -6,9 +6,12 @@ from typing import Any
 from rnnstream.common import container
 from rnnstream.common.arrays import Array
 from rnnstream.common.limits import DEEPEST_NESTING, check_limit
+from rnnstream.formats.version1 import read_version_1
+from rnnstream.graph import storage
 from rnnstream.layers import activation, combinators, feedforward, recurrent
 from rnnstream.layers.base import Layer
-from rnnstream.models.graph_model import GraphModel, read_graph
+from rnnstream.layers.nested import Nested
+from rnnstream.models.graph_model import GraphModel
 from rnnstream.models.model import Model
 
 LAYERS: dict[str, Any] = {
@@ -27,11 +30,12 @@ def load_native(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Model:
     precision, layout = description["precision"], description["layout"]
     model: Model
     if "graph" in description:
-        model = GraphModel(read_graph(description["graph"], arrays), precision, layout)
+        read = read_version_1 if metadata["version"] == "1" else storage.read
+        model = GraphModel(read(description["graph"], arrays), arrays, precision, layout)
     else:
         model = _layer(description["layer"], arrays, "", precision, 0).with_layout(layout)
-        if arrays:
-            raise ValueError(f"The weights {list(arrays)} belong to no layer.")
+        if stray := [name for name in arrays if "#" not in name]:
+            raise ValueError(f"The weights {stray} belong to no layer.")
     return model.with_metadata(description["metadata"])
 
 
@@ -42,5 +46,7 @@ def _layer(description: Mapping[str, Any], arrays: dict[str, Array], prefix: str
         _layer(child, arrays, prefix + key, precision, depth + 1) for key, child in description["children"].items()
     ]
     weights = {name: arrays.pop(prefix + name) for name in description["weights"]}
+    if "graph" in description:
+        return Nested(storage.read(description["graph"], arrays), weights, precision)
     layer: Layer = LAYERS[description["type"]](*children, **weights, **description["options"], dtype=precision)
     return layer

@@ -1,1 +1,1 @@
-"""The frame graph, which layers and imported files both become, and its compilation to a plan."""
+"""A model as typed nodes, and the passes from there to a plan."""

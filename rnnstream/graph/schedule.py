@@ -1,96 +1,148 @@
-"""Splits a graph into passes over time, and gives each value its place in a pass's scratch."""
+"""Splits a frame's graph into passes over time, and gives each value its place in a pass's scratch."""
 
-from typing import NamedTuple
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple, TypeAlias
 
-from rnnstream.graph.frame import Graph, Node
+from rnnstream.graph.frame import Graph
+from rnnstream.graph.node import Node, Timed, require
+from rnnstream.graph.temporal import LastFrame, Recall, Remember
 
-# These nodes see frames in order, so their pass must go their way.
-ORDERED = ("recur", "delay", "last")
+# One node or, if it has several, a loop: nodes that run together, a slot at a time.
+Unit: TypeAlias = list[Node]
 
 
 class PassKey(NamedTuple):
     stage: int
     reverse: bool
-    collapsed: bool  # it runs once for each row, on last frames
+    collapsed: bool  # it runs once for each row
 
 
 def collapsed_values(graph: Graph) -> set[int]:
     """The values that exist once for each row, and not once for each frame."""
-    collapsed: set[int] = set()
+    collapsed = set(graph.constants)
     for node in graph.nodes:
-        sources = {view.value for view in node.inputs} - graph.constants.keys()
-        if node.op == "last" or (sources and sources <= collapsed and node.op not in ORDERED):
-            collapsed.update(node.outputs)
-    return collapsed
+        if isinstance(node, LastFrame) or (
+            not isinstance(node, Timed) and all(v.value in collapsed for v in node.operands)
+        ):
+            collapsed.update(node.results)
+    return collapsed - graph.constants.keys()
 
 
-def split_into_passes(graph: Graph, collapsed: set[int]) -> dict[PassKey, list[Node]]:
-    """A node joins the latest pass that feeds it if it can, so a forward model is a single pass."""
-    two_way = any(node.options.get("reverse") for node in graph.nodes)
-    passes: dict[PassKey, list[Node]] = {}
+def units_of(nodes: list[Node]) -> list[Unit]:
+    """In an order that they can run in, and as near to the nodes' own as that allows."""
+    closers = {node.memory.value: index for index, node in enumerate(nodes) if isinstance(node, Remember)}
+    memories = [node.out for node in nodes if isinstance(node, Recall)]
+    require(sorted(memories) == sorted(n.memory.value for n in nodes if isinstance(n, Remember)), "A loop is open.")
+    if not closers:
+        return [[node] for node in nodes]
+    makers = {value: index for index, node in enumerate(nodes) for value in node.results}
+    needs = [[makers[view.value] for view in node.operands if view.value in makers] for node in nodes]
+    for index, node in enumerate(nodes):
+        # A memory is the state itself, so whatever reads it must do so before it is overwritten.
+        for value in {view.value for view in node.operands} & closers.keys():
+            needs[closers[value]].append(index)
+        if isinstance(node, Recall):
+            needs[index].append(closers[node.out])
+    leaders = _components(needs)
+    members: dict[int, Unit] = {}
+    waits_for: dict[int, set[int]] = {leader: set() for leader in leaders}
+    followers: dict[int, list[int]] = {leader: [] for leader in leaders}
+    for index, leader in enumerate(leaders):
+        members.setdefault(leader, []).append(nodes[index])
+        for other in {leaders[need] for need in needs[index]} - waits_for[leader] - {leader}:
+            waits_for[leader].add(other)
+            followers[other].append(leader)
+    units, ready = [], [leader for leader, others in waits_for.items() if not others]
+    heapify(ready)
+    while ready:
+        units.append(members[leader := heappop(ready)])
+        for follower in followers[leader]:
+            waits_for[follower].remove(leader)
+            if not waits_for[follower]:
+                heappush(ready, follower)
+    return units
+
+
+def _components(needs: list[list[int]]) -> list[int]:
+    """For each node, the last of those that it both reaches and is reached by. This is Kosaraju's search."""
+    readers: list[list[int]] = [[] for _ in needs]
+    for index, others in enumerate(needs):
+        for other in others:
+            readers[other].append(index)
+    finished, seen, path = [], set(), [(-1, iter(range(len(needs))))]
+    while path:
+        following = next((other for other in path[-1][1] if other not in seen), None)
+        if following is None:
+            finished.append(path.pop()[0])
+        else:
+            seen.add(following)
+            path.append((following, iter(needs[following])))
+    leaders = [-1] * len(needs)
+    for start in (index for index in reversed(finished[:-1]) if leaders[index] < 0):
+        members, leaders[start] = [start], start
+        for member in members:
+            for other in readers[member]:
+                if leaders[other] < 0:
+                    leaders[other] = start
+                    members.append(other)
+        last = max(members)
+        for member in members:
+            leaders[member] = last
+    return leaders
+
+
+def split_into_passes(units: list[Unit], collapsed: set[int]) -> dict[PassKey, list[Unit]]:
+    """A unit joins the latest pass that feeds it if it can, so a forward model is a single pass."""
+    two_way = any(isinstance(node, Timed) and node.reverse for unit in units for node in unit)
+    passes: dict[PassKey, list[Unit]] = {}
     home: dict[int, PassKey] = {}
     # Passes that have no direction yet. Keeping cells out of them lets both directions start together.
     undirected: set[PassKey] = set()
-    for node in graph.nodes:
-        feeders = {home[view.value] for view in node.inputs if view.value in home}
-        stage = max((key.stage for key in feeders), default=-1)
-        latest = [key for key in feeders if key.stage == stage]
-        ordered = node.op in ORDERED
-        once = not ordered and bool(node.outputs) and node.outputs[0] in collapsed
-        key = PassKey(stage + 1, node.options.get("reverse", False), once)
-        if len(latest) == 1 and latest[0].collapsed == once:
-            last_only = not once and any(v.value in collapsed and home[v.value] in latest for v in node.inputs)
-            wrong_way = ordered and (latest[0].reverse != key.reverse or (two_way and latest[0] in undirected))
-            if not (last_only or wrong_way):
-                key = latest[0]
-        if ordered:
+    for unit in units:
+        read = {view.value for node in unit for view in node.operands if view.value in home}
+        directions = {node.reverse for node in unit if isinstance(node, Timed) and node.is_ordered}
+        is_loop = len(unit) > 1
+        require(
+            not is_loop or (len(directions) == 1 and collapsed.isdisjoint(node.out for node in unit)),
+            "Its state depends on steps that have not arrived.",
+        )
+        once = not directions and unit[0].out in collapsed
+        # What depends on no sequence comes before all that do.
+        stage = max((home[value].stage for value in read), default=-1 if once else 0)
+        latest = {home[value] for value in read if home[value].stage == stage}
+        key = PassKey(stage + 1, True in directions, once)
+        if len(latest) == 1 and (feeder := min(latest)).collapsed == once:
+            last_only = not once and any(value in collapsed and home[value] == feeder for value in read)
+            wrong_way = directions and (feeder.reverse != key.reverse or (two_way and feeder in undirected))
+            key = key if last_only or wrong_way else feeder
+        if directions:
             undirected.discard(key)
         elif key not in passes:
             undirected.add(key)
-        passes.setdefault(key, []).append(node)
-        home.update(dict.fromkeys(node.outputs, key))
+        passes.setdefault(key, []).append(unit)
+        home.update({value: key for node in unit for value in node.results})
     return passes
 
 
-def split_at_loop(nodes: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
-    """Return the nodes that come before, inside and after the loop that `recall` and `remember` close."""
-    memory = {node.outputs[0] for node in nodes if node.op == "recall"}
-    downstream, dependent = set(memory), []
-    for node in nodes:
-        dependent.append(node.op in ("recall", "remember") or any(v.value in downstream for v in node.inputs))
-        if dependent[-1]:
-            downstream.update(node.outputs)
-    before, inside, after = [], [], []
-    needed = set(memory)
-    for node, depends in zip(reversed(nodes), reversed(dependent), strict=True):
-        if not depends:
-            before.append(node)
-        elif node.op == "remember" or needed & {*node.outputs} or any(v.value in memory for v in node.inputs):
-            inside.append(node)
-            needed.update(view.value for view in node.inputs)
-        else:
-            after.append(node)
-    return before[::-1], inside[::-1], after[::-1]
-
-
-def lifetimes(before: list[Node], loop: list[Node], after: list[Node], kept: set[int]) -> dict[int, tuple[int, int]]:
+def lifetimes(units: list[Unit], kept: set[int]) -> dict[int, tuple[int, int]]:
     """The first and last node at which each value must be in scratch. `kept` values outlive the pass."""
-    nodes = before + loop + after
-    loop_start, loop_end = len(before), len(before) + len(loop) - 1
     spans: dict[int, tuple[int, int]] = {}
-    for index, node in enumerate(nodes):
-        for value in node.outputs:
-            spans[value] = (index, len(nodes) if value in kept else index)
-        for view in node.inputs:
-            first, last = spans.get(view.value, (-1, index))
-            spans[view.value] = (first, max(last, index))
-    for value, (first, last) in spans.items():
-        # The loop comes round again, so whatever enters or leaves it lasts throughout it.
-        if loop and first < loop_start <= last:
-            last = max(last, loop_end)
-        if loop_start <= first <= loop_end < last:
-            first = loop_start
-        spans[value] = (first, last)
+    start, count = 0, sum(map(len, units))
+    for unit in units:
+        # A loop comes round again, so whatever enters or leaves it lasts throughout it.
+        end = start + len(unit) - 1
+        for index, node in enumerate(unit, start):
+            for view in node.operands:
+                first, last = spans.get(view.value, (-1, index))
+                spans[view.value] = (first, max(last, end if first < start or isinstance(node, Remember) else index))
+            spans |= {value: (index, count if value in kept else index) for value in node.results}
+        start = end + 1
+    start = 0
+    for unit in units:
+        for value in (value for node in unit[1:] for value in node.results):
+            if spans[value][1] >= start + len(unit):
+                spans[value] = (start, spans[value][1])
+        start += len(unit)
     return spans
 
 

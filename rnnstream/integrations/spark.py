@@ -14,9 +14,9 @@ import numpy as np
 from rnnstream.common.arrays import Array
 from rnnstream.common.container import read_safetensors
 from rnnstream.common.extras import require
-from rnnstream.models.graph_model import WindowModel
+from rnnstream.graph.lengths import T
 from rnnstream.models.model import Model
-from rnnstream.models.sequences import features
+from rnnstream.models.per_length import PerLengthModel
 from rnnstream.models.state import State
 
 types = require("pyspark.sql.types", "spark")
@@ -28,8 +28,10 @@ DEADLINE = "expires at"  # a note in a key's saved state, in milliseconds of pro
 
 
 def _sizes(model: Model) -> tuple[int, int]:
-    if isinstance(model, WindowModel) or len(model.inputs) > 1 or len(model.outputs) > 1:
+    if isinstance(model, PerLengthModel) or len(model.inputs | model.given) > 1 or len(model.outputs) > 1:
         raise ValueError("On Spark a model must have one input and one output, and not be traced for each length.")
+    if model._graph.outputs[0].length not in (T, None):
+        raise ValueError("On Spark a model must give an output for each frame, or one for the whole sequence.")
     (frame,), (result,) = model.inputs.values(), model.outputs.values()
     return math.prod(frame), math.prod(result)
 
@@ -63,11 +65,11 @@ def _as_lists(values: Any, lengths: Array, null: Array | None = None) -> Any:
 
 
 def _score_batch(model: Model, column: Any, name: str, threads: int) -> Any:
-    (width, output_width), collapses = _sizes(model), bool(model._collapsed)
+    (width, output_width), collapses = _sizes(model), not model._graph.outputs[0].length
     frames, lengths = _frames(column.flatten(), width, name), np.asarray(column.value_lengths().fill_null(0))
     null, starts = np.asarray(column.is_null()), np.cumsum(lengths) - lengths
     outputs = np.zeros((len(lengths) if collapses else len(frames), output_width), model.dtype)
-    waiting, frame = np.argsort(-lengths, kind="stable"), features(model._graph.inputs[0])
+    waiting, frame = np.argsort(-lengths, kind="stable"), model._graph.inputs[0].features
     while len(waiting):
         # Rows of like length share a call, so that padding stays bounded.
         steps = int(lengths[waiting[0]])
@@ -94,7 +96,7 @@ def score(df: Any, model: Model, input_col: str, output_col: str = "output", *, 
         raise ValueError(
             f"{input_col!r} must be an array of frames, got {df.schema[input_col].dataType.simpleString()}."
         )
-    output_type = _frame_type(model) if model._collapsed else types.ArrayType(_frame_type(model))
+    output_type = types.ArrayType(_frame_type(model)) if model._graph.outputs[0].length else _frame_type(model)
 
     def score_batches(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:

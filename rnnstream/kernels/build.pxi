@@ -1,7 +1,7 @@
 # One build of the kernels. setup.py compiles this file once per instruction set and precision.
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MIN
-from libc.math cimport INFINITY, NAN, pow, sqrt
+from libc.math cimport INFINITY, NAN, atan2, cos, erf, erfc, fmod, pow, sin, sqrt
 from libc.stdint cimport int16_t, int32_t
 
 from rnnstream.kernels.table cimport (
@@ -10,6 +10,7 @@ from rnnstream.kernels.table cimport (
 )
 
 include "vectors.pxi"
+include "elementary.pxi"
 include "functions.pxi"
 include "product.pxi"
 include "arrays.pxi"

@@ -19,6 +19,7 @@ cdef extern from "cpu.h" nogil:
 
 
 cpdef enum Function:
+    # Each has a branch in functions.pxi, and is declared in graph/functions.py.
     IDENTITY
     TANH
     RELU
@@ -31,13 +32,24 @@ cpdef enum Function:
     ELU
     SOFTSIGN
     SOFTPLUS
+    GELU
+    SILU
+    SELU
     SQRT
     ABS
     EXP
+    EXPM1
     LOG
+    LOG1P
+    SIN
+    COS
+    ERF
     CLIP
     TRUNCATE
-    # From here on a function has two operands.
+    FLOOR
+    ROUND
+    SHORTEN
+    SIGN
     ADD
     SUB
     MUL
@@ -47,8 +59,13 @@ cpdef enum Function:
     MAX
     PRELU
     LESS
+    LESS_EQUAL
+    EQUAL
     NOT_EQUAL
-    KEEP  # the first operand, or 0 where the second is 0
+    KEEP
+    DROP
+    ATAN2
+    FMOD
 
 
 cpdef enum Reduction:

@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cython cimport floating
 
 
 def available():
@@ -36,6 +37,13 @@ cdef const Kernels* kernels_for(Py_ssize_t itemsize) except NULL:
         build = import_module(f"{__package__}.{name}_float{8 * itemsize}")
         loaded[double_precision] = <const Kernels*>PyCapsule_GetPointer(build.table, NULL)
     return loaded[double_precision]
+
+
+def apply_in_place(Function function, double alpha, double beta, floating[::1] x, const floating[::1] second=None):
+    """x = function(x, second), for constants. They are not empty, and of one length."""
+    cdef Formula formula = Formula(function, alpha, beta)
+    cdef Rows first = rows_at(<char*>&x[0], 0), other = no_rows() if second is None else rows_at(<char*>&second[0], 0)
+    kernels_for(sizeof(floating)).apply(&formula, first, True, other, second is not None, first, 1, x.shape[0])
 
 
 def multiply_adds(Py_ssize_t rounds):

@@ -7,29 +7,16 @@ import numpy as np
 
 from rnnstream.common.arrays import Array
 from rnnstream.engine.steps import Chain, Elementwise
-from rnnstream.graph.frame import Formula, Graph, View, whole
-from rnnstream.graph.steps import coded
+from rnnstream.graph.frame import Graph
+from rnnstream.graph.functions import FUNCTIONS, Formula
+from rnnstream.graph.node import View, whole
 from rnnstream.layers.base import Layer, Signal
 from rnnstream.models.backprop import Frames, Pullback, Tape
 
-# The default alpha and beta of each activation that has them.
-PARAMETERS: dict[str, tuple[float, ...]] = {
-    "identity": (),
-    "tanh": (),
-    "relu": (),
-    "sigmoid": (),
-    "affine": (1.0, 0.0),
-    "leaky_relu": (0.01,),
-    "threshold_relu": (1.0,),
-    "scaled_tanh": (1.0, 1.0),
-    "hard_sigmoid": (0.2, 0.5),
-    "elu": (1.0,),
-    "softsign": (),
-    "softplus": (),
-    "softmax": (),
-    "log_softmax": (),
-}
 ACROSS_FEATURES = ("softmax", "log_softmax")
+# The default alpha and beta of each activation that has them.
+PARAMETERS = {name: function.defaults for name, function in FUNCTIONS.items() if function.in_cells}
+PARAMETERS |= dict.fromkeys(ACROSS_FEATURES, ())
 
 
 def as_formula(argument: str, act: Any, alpha: float | None = None, beta: float | None = None) -> Formula:
@@ -63,8 +50,8 @@ def record_activation(formula: Formula, frames: Frames, x: Array) -> tuple[Array
     if formula.name in ACROSS_FEATURES:
         return _record_softmax(formula.name == "log_softmax", frames, x)
     width, itemsize = x.shape[2], x.itemsize
-    (y,) = frames.sweep(Elementwise(whole(0, width), None, 1, coded(formula), itemsize), [x], [width])
-    chain = Chain(whole(0, width), whole(1, width), 2, coded(formula), itemsize)
+    (y,) = frames.sweep(Elementwise(whole(0, width), None, 1, formula.coded, itemsize), [x], [width])
+    chain = Chain(whole(0, width), whole(1, width), 2, formula.coded, itemsize)
     return y, lambda tape, dy: frames.sweep(chain, [x, dy], [width])[0]
 
 

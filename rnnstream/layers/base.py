@@ -6,11 +6,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rnnstream.common.arrays import Array, Shape, as_count, as_exact, read_only
-from rnnstream.graph.frame import Graph, Port, View
+from rnnstream.common.arrays import Array, Shape, as_count, as_exact, as_lengths, read_only
+from rnnstream.graph.frame import Graph, Port
+from rnnstream.graph.lengths import Length, T
+from rnnstream.graph.node import View
+from rnnstream.graph.weights import Weight, named
 from rnnstream.models.backprop import Frames, Pullback, Tape
+from rnnstream.models.binder import Binder
 from rnnstream.models.model import Gradients, Model, Result
-from rnnstream.models.sequences import Sequences
 from rnnstream.models.state import State
 
 NO_MASK_GRADIENT = "vjp does not follow a mask computed from the data. Leave that layer out, and pass mask= instead."
@@ -23,6 +26,17 @@ class Signal(NamedTuple):
     reverse: bool = False
     live: View | None = None  # a mask computed from the data, as Keras has it
     repeat: bool = True  # whether a cell that skips such a frame repeats its output, or outputs zero
+    length: Length | None = T  # None after `Last`
+    shape: Shape | None = None  # of a frame, if it has other than one axis
+
+    @property
+    def sequence_length(self) -> Length:
+        if self.length is None:
+            raise ValueError("A layer that needs a sequence follows one that gives a single frame.")
+        return self.length
+
+    def with_view(self, view: View) -> "Signal":
+        return self._replace(view=view, shape=None)
 
 
 # The annotation is quoted because numpy.random is slow to import.
@@ -38,6 +52,7 @@ class Layer(Model):
     _takes_tokens = False
     _collapses = False  # its output has no time axis
     _needs_time = False  # its input must have one
+    _input_shape: Shape | None = None  # of a frame, if it has other than one axis
 
     def __init__(self, dtype: Any, layout: Any, **options: Any) -> None:
         super().__init__(dtype, layout)
@@ -68,9 +83,15 @@ class Layer(Model):
         if value is not None:
             self._keep(name, value, *shapes)
 
+    def _weight(self, name: str, prefix: str) -> Weight:
+        return named(prefix + name, self._arrays[name].shape)
+
+    def _optional_weight(self, name: str, prefix: str) -> Weight | None:
+        return self._weight(name, prefix) if name in self._arrays else None
+
     @abstractmethod
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        """Add this layer's nodes to `graph`. `prefix` starts the names of its state."""
+        """Add this layer's nodes to `graph`. `prefix` starts the names of its state and weights."""
 
     @abstractmethod
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
@@ -89,11 +110,9 @@ class Layer(Model):
             raise ValueError(f"{self!r} takes {self._input_size} inputs, but gets {width}.")
         graph = Graph()
         x = graph.add_value(width)
-        y = self._lower(graph, Signal(x), "").view
-        if y.value == x.value:
-            y = graph.join(y)
-        graph.inputs = [Port("x", x.value, () if self._takes_tokens else (x.width,))]
-        graph.outputs = [Port("y", y.value, (y.width,))]
+        y = self._lower(graph, Signal(x, shape=self._input_shape), "")
+        graph.inputs = [Port("x", x.value, (x.width,) if self._input_shape is None else self._input_shape)]
+        graph.outputs = [Port("y", y.view.value, (y.view.width,) if y.shape is None else y.shape, length=y.length)]
         return graph
 
     def _named_weights(self) -> dict[str, Array]:
@@ -110,8 +129,9 @@ class Layer(Model):
         }
         return copy
 
-    def _tree(self) -> dict[str, Any]:
-        children = {key: child._tree() for key, child in self._children.items()}
+    def _tree(self, prefix: str, arrays: dict[str, Array]) -> dict[str, Any]:
+        """`arrays` gains any that the description needs besides the weights."""
+        children = {key: child._tree(prefix + key, arrays) for key, child in self._children.items()}
         return {
             "type": type(self).__name__,
             "options": self._options,
@@ -120,7 +140,8 @@ class Layer(Model):
         }
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        return {"layer": self._tree()}, self._named_weights()
+        arrays = self._named_weights()
+        return {"layer": self._tree("", arrays)}, arrays
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -142,15 +163,17 @@ class Layer(Model):
         if self._precision == "int16":
             raise NotImplementedError('vjp needs float32 or float64. Train with_precision("float32").')
         dtype, states = self.dtype, self._state_layout
-        (source,), (target,) = self._graph.inputs, self._graph.outputs
-        call = Sequences([source], x, layout, self._layout, max_ts_length, mask, dtype)
-        rows = None if call.batch is None else call.rows
-        frames = Frames(call.steps, call.rows, dtype, call.lengths, call.mask, as_count("threads", threads))
+        binder = Binder(self._graph, dtype)
+        (source,), (target,) = binder.inputs, binder.outputs
+        call, (x,), _ = binder.arrange(x, layout, self._layout)
+        rows, lengths = call.batch, None if max_ts_length is None else as_lengths(max_ts_length, call.steps, call.rows)
+        mask = None if mask is None else call.mask(mask)
+        frames = Frames(call.steps, call.rows, dtype, lengths, mask, as_count("threads", threads))
         tape = Tape(dict(states.unpack(states.pack(state, rows), True)))
         # A copy, since the caller may reuse its buffer before the pullback runs.
-        x = np.array(call.inputs[0], dtype, order="C")
+        x = np.array(call.view(source, x), dtype, order="C")
         y, back = self._record(tape, frames, x, "")
-        y = call.restore(y, target, self._collapses)
+        y = call.restore(target, y)
         weights = self._named_weights()
 
         def as_state(arrays: dict[str, Array]) -> State:
@@ -162,12 +185,16 @@ class Layer(Model):
             Training rarely needs the gradient of `x`; `input_gradient=False` saves its product.
             """
             dy = as_exact("dy", np.zeros_like(y) if dy is None else dy, dtype, y.shape)
-            dy = dy.reshape(1, call.rows, *target.shape) if self._collapses else call.frames("dy", dy, target)
-            lines = np.zeros((call.rows, states.size), dtype) if dstate is None else states.pack(dstate, rows, "dstate")
+            dy = call.view(target, dy)
+            lines = (
+                np.zeros((call.rows, states.size), dtype)
+                if dstate is None
+                else states.pack(dstate, rows, argument="dstate")
+            )
             gradients = Tape(dict(states.unpack(lines, True)), unwanted=None if input_gradient else x)
             dx = back(gradients, dy)
             return Gradients(
-                call.restore(dx, source) if input_gradient and not self._takes_tokens else None,
+                call.restore(source, dx) if input_gradient and not self._takes_tokens else None,
                 State(as_state(gradients.state)),
                 {name: gradients.weights[name].reshape(array.shape) for name, array in weights.items()},
             )

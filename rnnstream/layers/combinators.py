@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array
-from rnnstream.graph.frame import Formula, Graph, View
+from rnnstream.graph.frame import Graph
+from rnnstream.graph.functions import Formula
+from rnnstream.graph.node import View
+from rnnstream.graph.temporal import Fold
 from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal
+from rnnstream.layers.nested import Nested
 from rnnstream.models.backprop import Frames, Pullback, Tape
-from rnnstream.models.model import check_precision
+from rnnstream.models.model import Model, check_precision
 
 MERGES = ("concat", "sum", "mul", "mean")
 FLOAT32_RANGE = (2.0**-126, 2.0**127)
@@ -19,10 +23,11 @@ FLOAT32_RANGE = (2.0**-126, 2.0**127)
 class Container(Layer):
     """Its precision and layout are those of its layers, unless it is given its own."""
 
-    def __init__(self, children: dict[str, Layer], dtype: Any, layout: str | None, **options: Any) -> None:
-        for child in children.values():
-            if not isinstance(child, Layer):
-                raise TypeError(f"{type(self).__name__} takes rnnstream layers, got {type(child).__name__}.")
+    def __init__(self, models: dict[str, Model], dtype: Any, layout: str | None, **options: Any) -> None:
+        for model in models.values():
+            if not isinstance(model, Model):
+                raise TypeError(f"{type(self).__name__} takes rnnstream models, got {type(model).__name__}.")
+        children = {key: model if isinstance(model, Layer) else Nested.of(model) for key, model in models.items()}
         weighted = [child for child in children.values() if child._input_size is not None] or list(children.values())
         precisions = sorted({child.precision for child in weighted})
         if dtype is None and len(precisions) > 1:
@@ -41,7 +46,7 @@ class Container(Layer):
         }
         first = next(iter(children.values()))
         self._input_size, self._output_size = first._input_size, first._output_size
-        self._takes_tokens = first._takes_tokens
+        self._takes_tokens, self._input_shape = first._takes_tokens, first._input_shape
         self._collapses = any(child._collapses for child in children.values())
         self._needs_time = any(child._needs_time for child in children.values())
 
@@ -49,10 +54,11 @@ class Container(Layer):
 class Sequential(Container):
     """Layers one after another. Their state and weights are named "0.c", "1.w_x" and so on."""
 
-    def __init__(self, *layers: Layer, dtype: Any = None, layout: str | None = None) -> None:
-        if not layers:
+    def __init__(self, *models: Model, dtype: Any = None, layout: str | None = None) -> None:
+        if not models:
             raise ValueError("Sequential needs at least one layer.")
-        super().__init__({f"{index}.": layer for index, layer in enumerate(layers)}, dtype, layout)
+        super().__init__({f"{index}.": model for index, model in enumerate(models)}, dtype, layout)
+        layers = list(self._children.values())
         collapsed = layers[0]._collapses
         for index, layer in enumerate(layers[1:], 1):
             if layer._takes_tokens:
@@ -78,6 +84,14 @@ class Sequential(Container):
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         for key, layer in self._children.items():
+            if (
+                x.shape is not None
+                and not isinstance(layer, Container | Nested | Last)
+                and x.view.width not in (1, *x.shape)
+            ):
+                raise ValueError(
+                    f"{layer!r} takes frames of one axis, but gets {x.shape}. Reshape them in from_function."
+                )
             x = layer._lower(graph, x, prefix + key)
         return x
 
@@ -99,13 +113,15 @@ class Sequential(Container):
 class Residual(Container):
     """x + layer(x). The layer's state and weights keep their names."""
 
-    def __init__(self, layer: Layer, *, dtype: Any = None, layout: str | None = None) -> None:
+    def __init__(self, layer: Model, *, dtype: Any = None, layout: str | None = None) -> None:
         super().__init__({"": layer}, dtype, layout)
-        if layer._input_size != layer._output_size or layer._collapses or layer._takes_tokens:
+        if self._input_size != self._output_size or self._collapses or self._takes_tokens:
             raise ValueError(f"Residual needs a layer whose output is shaped like its input, got {layer!r}.")
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        return x._replace(view=graph.apply("add", x.view, self._children[""]._lower(graph, x, prefix).view))
+        y = self._children[""]._lower(graph, x, prefix)
+        _check_same_length(self, x, y)
+        return x._replace(view=graph.apply("add", x.view, y.view))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         y, back = self._children[""]._record(tape, frames, x, prefix)
@@ -115,7 +131,7 @@ class Residual(Container):
 class Reverse(Container):
     """Runs a layer from each row's last live frame to its first. Outputs stay with their frames."""
 
-    def __init__(self, layer: Layer, *, dtype: Any = None, layout: str | None = None) -> None:
+    def __init__(self, layer: Model, *, dtype: Any = None, layout: str | None = None) -> None:
         super().__init__({"": layer}, dtype, layout)
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
@@ -129,11 +145,12 @@ class Bidirectional(Container):
     """Runs `forward` forward and `backward` in reverse, and merges them by "concat", "sum", "mul" or "mean"."""
 
     def __init__(
-        self, forward: Layer, backward: Layer, merge: str = "concat", *, dtype: Any = None, layout: str | None = None
+        self, forward: Model, backward: Model, merge: str = "concat", *, dtype: Any = None, layout: str | None = None
     ) -> None:
         if merge not in MERGES:
             raise ValueError(f"merge must be one of {list(MERGES)}, got {merge!r}.")
         super().__init__({"forward.": forward, "backward.": backward}, dtype, layout, merge=merge)
+        forward, backward = self._children.values()
         ends = [(half._input_size, half._takes_tokens, half._collapses) for half in (forward, backward)]
         if forward._output_size is None or backward._output_size is None or ends[0] != ends[1]:
             raise ValueError(
@@ -149,9 +166,12 @@ class Bidirectional(Container):
         inner = x._replace(repeat=self._collapses)
         a = self._children["forward."]._lower(graph, inner, prefix + "forward.")
         b = self._children["backward."]._lower(graph, inner._replace(reverse=not x.reverse), prefix + "backward.")
+        _check_same_length(self, a, b)
         merge = self._options["merge"]
         y = graph.join(a.view, b.view) if merge == "concat" else graph.apply(_operation(merge), a.view, b.view)
-        return x._replace(view=graph.apply(Formula("affine", 0.5), y) if merge == "mean" else y, live=a.live)
+        return x._replace(live=a.live, length=a.length).with_view(
+            graph.apply(Formula("affine", 0.5), y) if merge == "mean" else y
+        )
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         a, back_a = self._children["forward."]._record(tape, frames, x, prefix + "forward.")
@@ -171,6 +191,11 @@ class Bidirectional(Container):
         return y / 2 if merge == "mean" else y, pullback
 
 
+def _check_same_length(layer: Layer, a: Signal, b: Signal) -> None:
+    if a.length != b.length:
+        raise ValueError(f"{layer!r} joins sequences of {a.length} and {b.length} steps.")
+
+
 def _operation(merge: str) -> str:
     return "mul" if merge == "mul" else "add"
 
@@ -187,8 +212,8 @@ class Last(Layer):
         super().__init__(dtype, layout, carry=bool(carry))
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        y = graph.add("last", (x.view,), x.view.width, None, self._label(prefix), reverse=x.reverse, **self._options)
-        return x._replace(view=y, live=None)
+        last = Fold(x=x.view, reduction="last", reverse=x.reverse, length=x.sequence_length, name=self._label(prefix))
+        return x._replace(view=graph.add(last.changed(**self._options)), live=None, length=None)
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         times, rows = np.nonzero(frames.live & (frames.positions == frames.live.sum(0) - 1))
@@ -218,7 +243,7 @@ class Masking(Layer):
         value = self._options["value"]
 
         def differs_from(number: float) -> View:
-            constant = graph.add_constant(np.array(number))._replace(width=x.view.width, varies=False)
+            constant = graph.add_constant(np.array(number)).spread(x.view.width)
             return graph.apply("not_equal", x.view, constant)
 
         if math.isnan(value):
@@ -229,7 +254,7 @@ class Masking(Layer):
                 # Float32 input holds the value rounded.
                 differs = graph.apply("min", differs, differs_from(float(np.float32(value))))
         live = graph.reduce_rows("largest", differs)
-        return x._replace(view=graph.apply("keep", x.view, live), live=live._replace(width=1, varies=True))
+        return x._replace(view=graph.apply("keep", x.view, live.spread(x.view.width)), live=live)
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         raise NotImplementedError(NO_MASK_GRADIENT)

@@ -6,11 +6,15 @@ import numpy as np
 
 from rnnstream.common.arrays import Array, as_count
 from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
+from rnnstream.engine import memories, steps
 from rnnstream.engine.matrix import Matrix
-from rnnstream.engine.recurrences import Delay
-from rnnstream.engine.steps import Product
-from rnnstream.graph.frame import IDENTITY, Graph, View, whole
-from rnnstream.graph.steps import coded
+from rnnstream.graph.frame import Graph, StateArray
+from rnnstream.graph.functions import IDENTITY
+from rnnstream.graph.node import Part, View, whole
+from rnnstream.graph.stateless import Lookup, Product
+from rnnstream.graph.temporal import Bound, Window
+from rnnstream.graph.timing import pieces_of
+from rnnstream.graph.weights import Constant, derive
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation, record_activation
 from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal, uniform
 from rnnstream.models.backprop import Frames, Pullback, Tape
@@ -28,14 +32,15 @@ class Affine(Layer):
         return self._arrays["w"].reshape(-1, self._arrays["w"].shape[-1])
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        act, w = self._options["act"], self._matrix()
+        act, w = self._options["act"], self._weight("w", prefix)
+        w = w if w.ndim == 2 else derive("reshape", (-1, w.shape[-1]), w)
         fused, separate = (IDENTITY, act) if act.name in ACROSS_FEATURES else (act, IDENTITY)
-        y = graph.add("product", (x.view,), w.shape[1], {**self._arrays, "w": w}, activation=fused)
-        return x._replace(view=lower_activation(graph, separate, y))
+        y = graph.add(Product(x=x.view, w=w, bias=self._optional_weight("bias", prefix), activation=fused))
+        return x.with_view(lower_activation(graph, separate, y))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         def multiply(rows: Array, w: Array, bias: Array | None) -> Array:
-            step = Product(whole(0, len(w)), 1, Matrix(w, bias, frames.form), coded(IDENTITY))
+            step = steps.Product(whole(0, len(w)), 1, (Matrix(w, bias, frames.form),), IDENTITY.coded)
             return frames.sweep(step, [rows], [w.shape[1]])[0]
 
         w = self._matrix()
@@ -101,9 +106,10 @@ class Conv1d(Affine):
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         taps = x.view
         if self._delays[0]:
-            state = graph.add_state({prefix + "x": (self._delays[0], taps.width)})
-            options = {"delays": self._delays, "state": state, "reverse": x.reverse}
-            taps = graph.add("delay", (taps,), len(self._delays) * taps.width, None, self._label(prefix), **options)
+            graph.state[prefix + "x"] = StateArray((self._delays[0], taps.width))
+            options: dict[str, Any] = {"length": x.sequence_length, "name": self._label(prefix)}
+            bound, back = graph.add(Bound(x=taps, **options)), tuple(-delay for delay in self._delays)
+            taps = graph.add(Window(x=bound, taps=back, reverse=x.reverse, state=(Part(prefix + "x"),), **options))
         # As in Keras, a mask computed from the data ends at a convolution.
         return super()._lower(graph, x._replace(view=taps, live=None), prefix)
 
@@ -112,7 +118,8 @@ class Conv1d(Affine):
         if not span:
             return super()._record(tape, frames, x, prefix)
         history = tape.state[key] = tape.state[key].copy()
-        step = Delay(whole(0, width), 1, np.array(self._delays, np.intp), 0, x.itemsize)
+        pieces = pieces_of(-np.array(self._delays) * width, width, width)
+        step = memories.History(whole(0, width), 1, pieces, width, 1, 1, 0, span * width, x.itemsize)
         (taps,) = frames.sweep(step, [x], [len(self._delays) * width], history.reshape(frames.rows, span * width))
         y, through_product = super()._record(tape, frames, taps, prefix)
 
@@ -136,7 +143,7 @@ class Embedding(Layer):
     With `mask_zero`, as in Keras, later recurrent layers skip token 0.
     """
 
-    _takes_tokens = True
+    _takes_tokens, _input_shape = True, ()
 
     def __init__(self, w: Any, *, mask_zero: bool = False, dtype: Any = "float32", layout: str = "TNS") -> None:
         super().__init__(dtype, layout, mask_zero=bool(mask_zero))
@@ -150,13 +157,12 @@ class Embedding(Layer):
         """`input_size` is the number of tokens."""
         return cls(np.random.default_rng(seed).standard_normal((input_size, output_size)), **options)
 
-    def _look_up(self, graph: Graph, x: View, prefix: str) -> View:
-        table = self._arrays["w"]
-        return graph.add("lookup", (x,), table.shape[1], {"table": table}, self._label(prefix), wraps=False)
+    def _look_up(self, graph: Graph, x: View, table: Constant, prefix: str) -> View:
+        return graph.add(Lookup(x=x, table=graph.add_constant(table), width=table.shape[1], name=self._label(prefix)))
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         live = x.view if self._options["mask_zero"] else None
-        return x._replace(view=self._look_up(graph, x.view, prefix), live=live)
+        return x._replace(live=live).with_view(self._look_up(graph, x.view, self._weight("w", prefix), prefix))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         if self._options["mask_zero"]:
@@ -167,7 +173,7 @@ class Embedding(Layer):
             np.add.at(gradient, frames.live_rows(x)[:, 0].astype(np.intp), frames.live_rows(dy))
             return np.zeros_like(x)
 
-        return frames.apply(lambda graph, view: self._look_up(graph, view, prefix), x), pullback
+        return frames.apply(lambda graph, view: self._look_up(graph, view, self._arrays["w"], prefix), x), pullback
 
     def __repr__(self) -> str:
         return f"Embedding({len(self._arrays['w'])} tokens -> {self._output_size})"
@@ -186,12 +192,14 @@ class Scale(Layer):
         rng = np.random.default_rng(seed)
         return cls(1 + uniform(rng, input_size, input_size), uniform(rng, input_size, input_size), **options)
 
-    def _scale(self, graph: Graph, x: View) -> View:
-        y = graph.apply("mul", x, graph.add_constant(self._arrays["gain"]))
-        return graph.apply("add", y, graph.add_constant(self._arrays["bias"])) if "bias" in self._arrays else y
+    def _scale(self, graph: Graph, x: View, gain: Constant, bias: Constant | None) -> View:
+        y = graph.apply("mul", x, graph.add_constant(gain))
+        return y if bias is None else graph.apply("add", y, graph.add_constant(bias))
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        return x._replace(view=self._scale(graph, x.view))
+        return x.with_view(
+            self._scale(graph, x.view, self._weight("gain", prefix), self._optional_weight("bias", prefix))
+        )
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
         def pullback(tape: Tape, dy: Array) -> Array:
@@ -199,7 +207,14 @@ class Scale(Layer):
             tape.weights.update({prefix + "gain": (rows * frames.live_rows(x)).sum(0), prefix + "bias": rows.sum(0)})
             return frames.spread(rows * self._arrays["gain"])
 
-        return frames.apply(self._scale, x), pullback
+        return frames.apply(
+            lambda graph, view: self._scale(graph, view, self._arrays["gain"], self._arrays.get("bias")), x
+        ), pullback
+
+
+def batch_norm(gain: Any, bias: Any, mean: Array, variance: Array, epsilon: float) -> Scale:
+    gain = gain / np.sqrt(variance + epsilon)
+    return Scale(gain, bias - mean * gain, dtype="float64")
 
 
 class LayerNorm(Scale):

@@ -6,27 +6,30 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from rnnstream.common.arrays import Array, Shape, as_exact
-from rnnstream.graph.frame import Formula, Graph
-from rnnstream.graph.steps import DEFAULT_ACTIVATIONS, GATE_COUNTS, make_cell
+from rnnstream.graph import cells
+from rnnstream.graph.frame import Graph, StateArray
+from rnnstream.graph.node import Part
+from rnnstream.graph.temporal import Recur
+from rnnstream.graph.weights import Constant, derive
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula
 from rnnstream.layers.base import Layer, Signal, uniform
-from rnnstream.models.backprop import Frames, Pullback, Tape, record, unwind
+from rnnstream.models.backprop import Frames, Pullback, Tape, as_is, record, unwind
 
-ACTIVATION_ROLES = ("gate_act", "act", "out_act")
+ACTIVATION_ROLES = {"gate_act": cells.SIGMOID, "act": cells.TANH, "out_act": cells.TANH}
 
 
 class Recurrent(Layer):
-    _kind: ClassVar[str]
+    _kind: ClassVar[type[cells.Cell]]
     _input_weight: ClassVar[str] = "w_x"
     _needs_time = True
 
     def __init__(self, w_x: Any, dtype: Any, layout: str, **options: Any) -> None:
-        for role in options.keys() & ACTIVATION_ROLES:
+        for role in options.keys() & ACTIVATION_ROLES.keys():
             options[role] = as_formula(role, options[role])
             if options[role].name in ACROSS_FEATURES:
                 raise ValueError(f"{role} must act on each unit alone, got {options[role].name}.")
         super().__init__(dtype, layout, **options)
-        gates, name = GATE_COUNTS[self._kind], self._input_weight
+        gates, name = self._kind.gates, self._input_weight
         self._input_size, columns = self._keep(name, w_x, ndim=2).shape
         if columns % gates:
             raise ValueError(f"{name} must have shape (inputs, {gates} * units), got {self._arrays[name].shape}.")
@@ -39,10 +42,10 @@ class Recurrent(Layer):
     @classmethod
     def random(cls, input_size: int, hidden_size: int, seed: Any = 0, **options: Any) -> Self:
         """Return a layer with weights drawn as PyTorch draws them. `options` go to the constructor."""
-        rng, columns = np.random.default_rng(seed), GATE_COUNTS[cls._kind] * hidden_size
+        rng, columns = np.random.default_rng(seed), cls._kind.gates * hidden_size
         fed_back = hidden_size if options.get("projection") is None else np.shape(options["projection"])[-1]
         shapes = {"w_x": (input_size, columns), "w_h": (fed_back, columns), "bias": (columns,)}
-        if cls._kind == "gru" and options.get("reset_after", True):
+        if cls._kind is cells.Gru and options.get("reset_after", True):
             shapes["candidate_bias"] = (hidden_size,)
         return cls(**{**{name: uniform(rng, hidden_size, *shape) for name, shape in shapes.items()}, **options})
 
@@ -50,7 +53,7 @@ class Recurrent(Layer):
         return {"y": (self._units,)}
 
     def _keep_recurrence(self, w_h: Any, bias: Any, initial_state: Mapping[str, Any] | None) -> None:
-        columns = GATE_COUNTS[self._kind] * self._units
+        columns = self._kind.gates * self._units
         self._keep("w_h", w_h, (self._output_size or 0, columns))
         self._keep_optional("bias", bias, (columns,))
         self._keep_initial_state(initial_state)
@@ -65,28 +68,31 @@ class Recurrent(Layer):
                 for name, shape in shapes.items()
             }
 
-    def _cell(self) -> tuple[dict[str, Array], dict[str, Any]]:
-        """The arrays and options of this layer's node."""
-        options = dict(self._options)
-        activations: list[Formula] = [
-            options.pop(*pair) for pair in zip(ACTIVATION_ROLES, DEFAULT_ACTIVATIONS, strict=True)
-        ]
-        options.pop("initial_state", None)
-        arrays = {"w_x" if name == self._input_weight else name: array for name, array in self._arrays.items()}
-        return arrays, {**options, "activations": activations}
+    def _cell(self, weights: Mapping[str, Constant]) -> cells.Cell:
+        """This layer's cell, on arrays or weights of the same names as its own."""
+        fields = {name: value for name, value in self._options.items() if name not in ACTIVATION_ROLES}
+        fields.pop("initial_state", None)
+        if issubclass(self._kind, cells.FedBack):
+            fields["activations"] = tuple(self._options.get(*role) for role in ACTIVATION_ROLES.items())
+        fields |= {"w_x" if name == self._input_weight else name: weight for name, weight in weights.items()}
+        if "peepholes" in fields:
+            fields["peepholes"] = derive("reshape", (-1,), fields["peepholes"])
+        return self._kind(**fields)
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        arrays, options = self._cell()
-        state = graph.add_state({prefix + name: shape for name, shape in self._state_shapes().items()})
-        graph.initial_state.update({prefix + k: np.array(v) for k, v in self._options.get("initial_state", {}).items()})
-        inputs = (x.view,) if x.live is None else (x.view, x.live)
-        options.update(cell=self._kind, state=state, reverse=x.reverse, repeat=x.repeat and self._kind != "sru")
-        return x._replace(
-            view=graph.add("recur", inputs, self._output_size or 0, arrays, self._label(prefix), **options)
+        cell, initial = (
+            self._cell({name: self._weight(name, prefix) for name in self._arrays}),
+            self._options.get("initial_state"),
         )
+        for name, size in cell.state.items():
+            graph.state[prefix + name] = StateArray((size,), initial and np.array(initial[name]))
+        node = Recur(cell=cell, x=x.view, live=x.live, repeat=x.repeat and "y" in cell.state, reverse=x.reverse)
+        node.state, node.length = tuple(Part(prefix + name) for name in cell.state), x.sequence_length
+        node.name = self._label(prefix)
+        return x.with_view(graph.add(node))
 
     def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        arrays, options = self._cell()
+        declared = self._cell(self._arrays)
         names = [prefix + name for name in self._state_shapes()]
 
         def join(tape: Tape) -> Array:
@@ -95,12 +101,14 @@ class Recurrent(Layer):
             tape.state.update(zip(names, (lines[:, : self._units], lines[:, self._units :]), strict=False))
             return lines
 
-        y, cell_tape = record(make_cell(self._kind, arrays, options, frames.form), frames, x, join(tape))
+        y, cell_tape = record(declared.build(as_is, frames.form), frames, x, join(tape))
 
         def pullback(tape: Tape, dy: Array) -> Array:
-            cell = make_cell(self._kind, arrays, options, frames.form, backward=True)
+            cell = declared.build(as_is, frames.form, backward=True)
             wants_dx = x is not tape.unwanted
-            dx, gradients = unwind(self._kind, cell, arrays, frames, x, cell_tape, dy, join(tape), wants_dx=wants_dx)
+            dx, gradients = unwind(
+                declared.kind, cell, declared.weights, frames, x, cell_tape, dy, join(tape), wants_dx=wants_dx
+            )
             tape.weights.update({prefix + name: gradients[name] for name in self._arrays})
             return dx
 
@@ -123,7 +131,7 @@ class LSTM(Recurrent):
         For the three gates, the candidate g, and c on its way out.
     """
 
-    _kind = "lstm"
+    _kind = cells.Lstm
 
     def __init__(
         self,
@@ -162,7 +170,7 @@ class GRU(Recurrent):
     as in PyTorch. Without it, c = act(x w_c + bias_c + (r y) w_hc + candidate_bias).
     """
 
-    _kind = "gru"
+    _kind = cells.Gru
 
     def __init__(
         self,
@@ -186,7 +194,7 @@ class GRU(Recurrent):
 class RNN(Recurrent):
     """y = act(x w_x + y w_h + bias). Its state is `y`."""
 
-    _kind = "rnn"
+    _kind = cells.Rnn
 
     def __init__(
         self,
@@ -210,7 +218,7 @@ class SRU(Recurrent):
     c = f c + (1 - f) z, and y = r tanh(c) + (1 - r) x.
     """
 
-    _kind = "sru"
+    _kind = cells.Sru
     _input_weight = "w"
 
     def __init__(
@@ -237,3 +245,13 @@ class SRU(Recurrent):
 
     def _state_shapes(self) -> dict[str, Shape]:
         return {"c": (self._units,)}
+
+
+def layer_of(cell: cells.FedBack, dtype: Any = "float64") -> Recurrent:
+    """From a cell on arrays, with no options but its activations and a GRU's `reset_after`."""
+    gate_act, act, out_act = cell.activations
+    if isinstance(cell, cells.Lstm):
+        return LSTM(**cell.weights, gate_act=gate_act, act=act, out_act=out_act, dtype=dtype)
+    if isinstance(cell, cells.Gru):
+        return GRU(**cell.weights, reset_after=cell.reset_after, gate_act=gate_act, act=act, dtype=dtype)
+    return RNN(**cell.weights, act=act, dtype=dtype)

@@ -12,9 +12,11 @@ from rnnstream.engine.cells import Cell
 from rnnstream.engine.plan import plan_of_step
 from rnnstream.engine.recurrences import Recur, Unwind
 from rnnstream.engine.steps import Elementwise, Step
-from rnnstream.graph.compile import compile_graph
-from rnnstream.graph.frame import Formula, Graph, Port, View, whole
-from rnnstream.graph.steps import coded
+from rnnstream.graph.frame import Graph, Port
+from rnnstream.graph.functions import Formula
+from rnnstream.graph.node import View, whole
+from rnnstream.graph.plan import PlanWriter
+from rnnstream.graph.program import Program
 
 # From this many steps on, packing a cell's matrices once beats reading them in place at each step.
 FEWEST_STEPS_TO_PACK = 6
@@ -107,7 +109,7 @@ class Frames:
 
     def combine(self, operation: str, a: Array, b: Array) -> Array:
         width = a.shape[2]
-        step = Elementwise(whole(0, width), whole(1, width), 2, coded(Formula(operation)), self.dtype.itemsize)
+        step = Elementwise(whole(0, width), whole(1, width), 2, Formula(operation).coded, self.dtype.itemsize)
         return self.sweep(step, [a, b], [width])[0]
 
     def apply(self, lower: Callable[[Graph, View], View], x: Array) -> Array:
@@ -117,8 +119,13 @@ class Frames:
         result = lower(graph, source)
         graph.inputs, graph.outputs = [Port("x", source.value, ())], [Port("y", result.value, ())]
         y, state = np.empty((self.steps, self.rows, result.width), self.dtype), np.empty((self.rows, 0), self.dtype)
-        compile_graph(graph, self.dtype.name).run([x, y], state, self.steps, self.lengths, self.mask, self.threads)
+        plan = PlanWriter(Program(graph).schedule(self.dtype.itemsize, False), {}, self.dtype.name).plan()
+        plan.run([x, y], state, self.steps, self.lengths, self.mask, self.threads)
         return y
+
+
+def as_is(array: Array | None) -> Array | None:
+    return array
 
 
 def advance(

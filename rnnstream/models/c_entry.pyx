@@ -6,13 +6,14 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_RawFree
+from libc.stdint cimport uint8_t
 from libc.string cimport memcpy
 
 from rnnstream.engine.plan cimport MOST_SEQUENCES, Plan
 from rnnstream.engine.sequence cimport FLOAT32, Call, Sequence, new_call, strided
 from rnnstream.engine.workers cimport Scratch, new_scratch
 from rnnstream.kernels.table cimport from_row, release, try_claim
-from rnnstream.models.runner cimport Frame
+from rnnstream.models.frames cimport Frame
 from rnnstream.models.stream cimport Stream
 
 cnp.import_array()
@@ -58,19 +59,21 @@ cdef class CEntry:
     cdef Py_ssize_t[::1] sizes
     cdef float[::1] staged, backup
     cdef const float[:, ::1] initial
+    cdef const uint8_t[::1] renewed
 
     def __cinit__(self, Stream stream not None):
-        if stream.runner.dtype != np.float32:
+        if stream.binder.dtype != np.float32:
             raise ValueError("The C entry takes float32 and int16 models. Float64 goes through BLAS, which may lock.")
-        self.stream, self.plan, self.rows = stream, stream.runner.plan, len(stream.lines)
-        sizes = [(<Frame>frame).size for frame in stream.runner.inputs + stream.runner.outputs]
-        self.n_inputs, self.n_ports, self.sizes = len(stream.runner.inputs), len(sizes), np.array(sizes, np.intp)
+        self.stream, self.plan, self.rows = stream, stream.binder.plan, len(stream.lines)
+        sizes = [(<Frame>frame).size * (<Frame>frame).slots for frame in stream.binder.inputs + stream.binder.outputs]
+        self.n_inputs, self.n_ports, self.sizes = len(stream.binder.inputs), len(sizes), np.array(sizes, np.intp)
         self.entry.process, self.entry.reset, self.entry.context = process, reset, <void*>self
         self.entry.input_size = self.rows * sum(sizes[:self.n_inputs])
         self.entry.output_size = self.rows * sum(sizes[self.n_inputs:])
         self.staged_steps = max(1, STAGED_FLOATS // (<Py_ssize_t>self.entry.input_size + 1))
         self.staged = np.zeros(self.staged_steps * self.entry.input_size + 1, np.float32)
-        self.backup, self.initial = np.zeros(stream.lines.size + 1, np.float32), stream.runner.layout.initial
+        self.backup, self.initial = np.zeros(stream.lines.size + 1, np.float32), stream.binder.layout.initial
+        self.renewed = stream.binder.layout.renewed.view(np.uint8)
         self.scratch = new_scratch(self.plan.scratch_size(1 << 30, self.rows))
         # Touching it now keeps page faults out of the first call.
         ctypes.memset(<size_t>self.scratch.data, 0, self.scratch.size)
@@ -112,7 +115,7 @@ cdef class CEntry:
         cdef Py_ssize_t done, count, size = self.entry.input_size
         cdef bint failed = False, overlap = x < y + steps * self.entry.output_size and y < x + steps * size
         # In place, a bad index found late could not undo the blocks before it.
-        if overlap and (x != y or size != <Py_ssize_t>self.entry.output_size or self.plan.index_error is not None):
+        if overlap and (x != y or size != <Py_ssize_t>self.entry.output_size or self.plan.may_fail):
             return RNNSTREAM_BAD_ARGUMENT
         if not try_claim(&self.stream.busy):
             return RNNSTREAM_BUSY
@@ -139,12 +142,12 @@ cdef class CEntry:
         return call.failed
 
     cdef int restart(self) noexcept nogil:
-        cdef Py_ssize_t row, size = self.plan.state_size * sizeof(float)
-        if not size:
-            return RNNSTREAM_OK
+        cdef Py_ssize_t row, index
         if not try_claim(&self.stream.busy):
             return RNNSTREAM_BUSY
         for row in range(self.rows):
-            memcpy(from_row(self.stream.state_rows, row).data, &self.initial[0, 0], size)
+            for index in range(self.plan.state_size):
+                if self.renewed[index]:
+                    (<float*>from_row(self.stream.state_rows, row).data)[index] = self.initial[0, index]
         release(&self.stream.busy)
         return RNNSTREAM_OK

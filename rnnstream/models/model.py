@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -13,20 +13,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rnnstream.common import container
-from rnnstream.common.arrays import Array, Shape, as_count, as_exact, as_lengths, read_only
+from rnnstream.common.arrays import Array, Shape, as_count, as_exact, check_layout, read_only
 from rnnstream.engine.plan import Plan
-from rnnstream.engine.replay import Replay, form_of, is_read_in_place
-from rnnstream.graph.compile import compile_graph, frame_by_frame
 from rnnstream.graph.frame import Graph, Port
-from rnnstream.graph.schedule import collapsed_values
-from rnnstream.graph.steps import DTYPES
+from rnnstream.graph.plan import DTYPES, PlanWriter
+from rnnstream.graph.program import Program
+from rnnstream.models import padded
+from rnnstream.models.binder import Binder
 from rnnstream.models.pool import Pool
-from rnnstream.models.runner import Runner
-from rnnstream.models.sequences import Sequences, check_layout
 from rnnstream.models.state import State, StateLayout
 from rnnstream.models.stream import Stream
-
-MOST_REPLAYS = 256
 
 
 class Result(NamedTuple):
@@ -52,6 +48,8 @@ def check_precision(precision: Any) -> str:
 
 class Model(ABC):
     """A network and its weights. It never changes, so threads and streams may share it."""
+
+    _is_traced = False
 
     def __init__(self, precision: Any, layout: Any) -> None:
         self._precision, self._layout = check_precision(precision), check_layout(layout)
@@ -96,9 +94,29 @@ class Model(ABC):
         return MappingProxyType(self._named_weights())
 
     @property
+    def _input_ports(self) -> list[Port]:
+        return self._graph.inputs
+
+    @property
     def inputs(self) -> dict[str, Shape]:
-        """The shape of one frame of each input."""
+        """The shape of one frame of each input that is a sequence."""
         return {port.name: port.shape for port in self._input_ports}
+
+    @property
+    def given(self) -> dict[str, Shape]:
+        """The shape of each input that holds for a whole sequence."""
+        return {port.name: port.shape for port in self._graph.given}
+
+    @property
+    def hop(self) -> int:
+        """The steps of input after which the model repeats. A stream takes a multiple of it."""
+        return self._program.timing.hop
+
+    @property
+    def latency(self) -> int | None:
+        """The steps of its first output by which the model looks ahead, or None if that is unbounded."""
+        program = self._program
+        return None if program.why_unbounded or program.why_windowed else program.delay
 
     @property
     def outputs(self) -> dict[str, Shape]:
@@ -151,6 +169,8 @@ class Model(ABC):
     def _copy(self, **changes: Any) -> Self:
         copy = type(self).__new__(type(self))
         copy.__dict__.update(self.__getstate__(), **changes)
+        if "_program" in self.__dict__ and copy._precision == self._precision:
+            copy.__dict__["_program"] = self._program
         return copy
 
     def run(
@@ -167,7 +187,7 @@ class Model(ABC):
         Parameters
         ----------
         x : array_like
-            A batch in `layout`, or one sequence of shape (steps, *frame).
+            A batch in `layout`, or one sequence of shape (steps, *frame). Several inputs are a dict by name.
         state : State or dict, optional
             Where to start; left unchanged. `initial_state` by default.
         max_ts_length : int or array_like of shape (batch,), optional
@@ -179,26 +199,30 @@ class Model(ABC):
         threads : int
             The most threads to use. The result does not depend on it.
         """
-        states, threads = self._state_layout, as_count("threads", threads)
-        form = form_of(x, layout) if mask is None else None
-        if replay := self._replays.get(form):
-            lengths = None if max_ts_length is None else as_lengths(max_ts_length, replay.steps, replay.rows)
-            lines = states.pack(state, replay.batch)
-            return Result(replay.run(x, lines, lengths, threads), states.unpack(lines, replay.batch is not None))
-        graph, dtype = self._graph, self.dtype
-        call = Sequences(graph.inputs, x, layout, self._layout, max_ts_length, mask, dtype)
-        lines = states.pack(state, None if call.batch is None else call.rows)
-        results, frames = {}, call.inputs
-        for port in graph.outputs:
-            results[port.name], written = call.new_output(port, port.value in self._collapsed, dtype)
-            frames.append(written)
-        self._plan.run(frames, lines, call.steps, call.lengths, call.mask, threads)
-        y, batched = results if len(results) > 1 else results[port.name], call.batch is not None
-        if form and len(frames) == 2 and is_read_in_place(x, frames[0]):
-            if len(self._replays) >= MOST_REPLAYS:
-                self._replays.clear()
-            self._replays[form] = Replay(self._plan, frames, results[port.name], port.value in self._collapsed, batched)
-        return Result(y, states.unpack(lines, batched))
+        program, threads = self._program, as_count("threads", threads)
+        if program.has_one_frame_for_each_step:
+            y, lines, batched = self._binder.run(x, state, max_ts_length, mask, layout, self._layout, threads)
+            return Result(y, self._state_layout.unpack(lines, batched))
+        call = padded.read_call(self._binder, x, max_ts_length, mask, layout, self._layout)
+        if problem := padded.unmet_condition(program.graph, call):
+            return self._run_at_odd_length(problem, x, state, max_ts_length, mask, layout, threads)
+        states = self._state_layout
+        lines = states.pack(state, call.where.batch, call.given)
+        if self.latency != 0 and state is not None:
+            # Such a call is a whole sequence, so only the source's own state goes on.
+            lines = np.where(states.with_role("derived"), states.initial, lines)
+        y = padded.run(program, self._binder, call, lines, threads)
+        return Result(y, states.unpack(lines, call.where.batch is not None))
+
+    def _run_at_odd_length(self, problem: str, *arguments: Any) -> Result:
+        raise ValueError(problem)
+
+    def __call__(self, x: Any) -> Any:
+        """Inside `from_function`: advance by one frame. Each call there has its own state."""
+        for value in x.values() if isinstance(x, Mapping) else [x]:
+            if hasattr(value, "call_model"):
+                return value.call_model(self, x)
+        raise TypeError("A model can be called only on a frame inside from_function. Use run() or stream().")
 
     def vjp(
         self,
@@ -213,70 +237,88 @@ class Model(ABC):
         raise NotImplementedError("vjp needs a model made of layers; an imported graph only runs forward.")
 
     def stream(
-        self, batch: int | None = None, *, state: Mapping[str, Any] | None = None, threads: int = 1, carry: bool = False
+        self,
+        batch: int | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        given: Mapping[str, Any] | None = None,
+        threads: int = 1,
+        carry: bool = False,
+        delayed: bool = False,
     ) -> Stream:
         """Open a stream, whose frames have a leading axis of `batch` rows if that is given.
 
+        `given` has the inputs that hold for the whole sequence.
         `carry=True` lets a model that ends in `Last` stream, with an output for every frame.
+        `delayed=True` lets one that looks ahead stream: its outputs come `latency` steps late, after zeros.
         """
-        return Stream(self, self._open(carry), batch, state, threads)
+        return Stream(self, self._open(carry, delayed), batch, state, given, threads)
 
-    def pool(self, threads: int = 1, *, carry: bool = False) -> Pool:
+    def pool(self, threads: int = 1, *, carry: bool = False, delayed: bool = False) -> Pool:
         """Open a pool, in which streams come and go, and any of them advance together as one batch."""
-        return Pool(self, self._open(carry), threads)
+        return Pool(self, self._open(carry, delayed), threads)
 
-    def why_not_stream(self, carry: bool = False) -> str | None:
+    def why_not_stream(self, carry: bool = False, delayed: bool = False) -> str | None:
         """The reason why `stream` would refuse this model, or None."""
-        for node in self._graph.nodes:
-            if node.options.get("reverse"):
-                return f"{node.name} reads its input backwards, so it needs frames that have not arrived. Use run()."
-        for node in self._graph.nodes:
-            if node.op == "last" and not (carry or node.options.get("carry")):
-                return (
-                    f"{node.name} keeps only a window's last step, so the model was trained on windows from a fresh "
-                    "state. Use run() on each window, or stream(carry=True) to carry the state on regardless."
-                )
+        program = self._program
+        if program.why_unbounded:
+            return f"{program.why_unbounded}. Use run()."
+        if program.why_windowed and not carry:
+            return program.why_windowed + " It also looks ahead, so that needs delayed=True." * bool(program.delay)
+        if program.delay and not delayed:
+            return (
+                f"{program.who_looks_ahead} looks ahead. Use run(), or stream(delayed=True) for outputs that come "
+                f"{program.delay} steps late."
+            )
         return None
 
-    def _open(self, carry: bool) -> Runner:
-        if reason := self.why_not_stream(carry):
+    def _open(self, carry: bool, delayed: bool) -> Binder:
+        if reason := self.why_not_stream(carry, delayed):
             raise ValueError(f"This model cannot stream: {reason}")
-        return self._runner
+        return self._stream_binder
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._build_graph())
 
     @property
-    def _input_ports(self) -> list[Port]:
-        return self._graph.inputs
-
-    @cached_property
     def _graph(self) -> Graph:
-        return self._build_graph()
+        return self._program.graph
 
-    @cached_property
-    def _collapsed(self) -> set[int]:
-        return collapsed_values(self._graph)
+    def _graph_for(self, width: int) -> Graph:
+        """For frames of this width, which matters to a layer that has no size of its own."""
+        return self._graph
 
     @cached_property
     def _state_layout(self) -> StateLayout:
-        return StateLayout(self._graph, self.dtype, self._named_weights())
+        states = StateLayout(self._program, self.dtype, self._named_weights(), self._is_traced)
+        if self._program.timing.lead:
+            padded.run_lead(self._program.timing, self._plan, states.initial)
+        return states
+
+    def _new_plan(self, streaming: bool) -> Plan:
+        scheduled = self._program.schedule(self.dtype.itemsize, streaming)
+        return PlanWriter(scheduled, self._named_weights(), self._precision).plan()
 
     @cached_property
     def _plan(self) -> Plan:
-        return compile_graph(self._graph, self._precision)
+        return self._new_plan(False)
 
     @cached_property
-    def _replays(self) -> dict[Hashable, Replay]:
-        """Reading the arguments of `run` takes longer than a small model does, so it is done once for each form."""
-        return {}
+    def _binder(self) -> Binder:
+        return Binder(self._graph, self.dtype, self._plan, self._state_layout)
 
     @cached_property
-    def _runner(self) -> Runner:
-        plan = compile_graph(frame_by_frame(self._graph), self._precision) if self._collapsed else self._plan
-        return Runner(plan, self._graph.inputs, self._graph.outputs, self._state_layout)
+    def _stream_binder(self) -> Binder:
+        timing, has_collapsed = self._program.timing, self._program.schedule(self.dtype.itemsize, False).collapsed
+        plan = self._new_plan(True) if has_collapsed else self._plan
+        return Binder(timing.graph, self.dtype, plan, self._state_layout, timing.slots)
 
     def __del__(self) -> None:
         """States that outlive the model must not keep its weights, which they need only for their fingerprint."""
         if "_state_layout" in self.__dict__ and not sys.is_finalizing():
-            self.__dict__.pop("_runner", None)
+            self.__dict__.pop("_binder", None)
+            self.__dict__.pop("_stream_binder", None)
             if still_used := weakref.ref(self.__dict__.pop("_state_layout"))():
                 still_used.let_go_of_weights()
 

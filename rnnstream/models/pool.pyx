@@ -4,6 +4,7 @@ import os
 import numpy as np
 
 from rnnstream.common.arrays import as_count, as_numbers
+from rnnstream.models.padded import flush
 
 cimport cython
 cimport numpy as cnp
@@ -13,7 +14,7 @@ from libc.string cimport memcpy
 
 from rnnstream.engine.sequence cimport Call, new_call
 from rnnstream.kernels.table cimport no_rows, release, try_claim
-from rnnstream.models.runner cimport ANY_STEPS, ONE_FRAME, Runner
+from rnnstream.models.binder cimport ANY_STEPS, ONE_FRAME, Binder
 
 cnp.import_array()
 
@@ -41,8 +42,8 @@ cdef const char* state_before(const Call* call, const char* state) noexcept:
 cdef class Pool:
     """Made by `Model.pool`. A handle is an integer. One thread may use a pool at a time."""
 
+    cdef Binder binder  # first, as in a stream
     cdef readonly object model
-    cdef Runner runner
     cdef Call* call  # the one under way
     cdef Slot* slots
     cdef char** lines  # the state of each row of the call in hand
@@ -50,9 +51,9 @@ cdef class Pool:
     cdef uint32_t first_generation
     cdef int busy
 
-    def __cinit__(self, model, Runner runner not None, threads):
-        self.model, self.runner, self.threads = model, runner, as_count("threads", threads)
-        self.state_bytes = runner.plan.state_size * runner.plan.itemsize
+    def __cinit__(self, model, Binder binder not None, threads):
+        self.model, self.binder, self.threads = model, binder, as_count("threads", threads)
+        self.state_bytes = binder.plan.state_size * binder.plan.itemsize
         # Random, so that another pool's handle is an error too.
         self.first_generation = int.from_bytes(os.urandom(4)) % (GENERATIONS // 2) + 1
 
@@ -68,9 +69,9 @@ cdef class Pool:
     def __contains__(self, handle):
         return isinstance(handle, (int, np.integer)) and 0 <= handle < 2 ** 62 and self.slot_of(handle) != NULL
 
-    def open(self, state=None):
+    def open(self, state=None, *, given=None):
         """Start a stream from `state`, or from the model's initial state, and return its handle."""
-        cdef cnp.ndarray line = self.runner.layout.initial if state is None else self.runner.layout.pack(state, None)
+        cdef cnp.ndarray line = self.binder.layout.pack(state, None, given)
         cdef Py_ssize_t index
         cdef Slot* slot
         self.claim()
@@ -103,7 +104,7 @@ cdef class Pool:
     def step(self, handles, frames, out=None):
         """Advance these streams by one frame each. Row k of `frames` and of the result belongs to `handles[k]`."""
         if type(frames) is list and not frames:
-            frames = np.empty((0, *self.runner.input_ports[0].shape))
+            frames = np.empty((0, *self.binder.inputs[0].port.shape))
         return self.advance(handles, frames, out, ONE_FRAME, None, None)
 
     def process(self, handles, xs, max_ts_length=None, mask=None, out=None):
@@ -116,7 +117,7 @@ cdef class Pool:
 
     def get_state(self, handle):
         """Return a copy of one stream's state. Its `to_bytes` form can go to another process."""
-        cdef cnp.ndarray line = np.empty_like(self.runner.layout.initial)
+        cdef cnp.ndarray line = np.empty_like(self.binder.layout.initial)
         if self.call and self.call.saved.data and handle in self:
             # A signal handler may run in the midst of a long call, and want to save the state.
             memcpy(line.data, state_before(self.call, self.slot_of(handle).state), self.state_bytes)
@@ -124,23 +125,36 @@ cdef class Pool:
             self.choose([as_count("handle", handle, 0)])
             memcpy(line.data, self.lines[0], self.state_bytes)
             release(&self.busy)
-        return self.runner.layout.unpack(line, False)
+        return self.binder.layout.unpack(line, False)
 
     def set_state(self, handle, state):
-        self.overwrite([as_count("handle", handle, 0)], self.runner.layout.pack(state, None))
+        self.overwrite([as_count("handle", handle, 0)], state, False)
 
     def reset(self, handles):
         """Return one stream, or several, to the model's initial state."""
-        self.overwrite(handles, self.runner.layout.initial)
+        self.overwrite(handles, None, False)
+
+    def flush(self, handles):
+        """As `Stream.flush`, with row k of the result for `handles[k]`."""
+        return self.overwrite(handles, None, True)
 
     def __repr__(self):
         return f"<Pool of {self.count} streams of {self.model!r}>"
 
-    cdef int overwrite(self, handles, cnp.ndarray line) except -1:
-        for row in range(len(self.choose(handles))):
-            memcpy(self.lines[row], line.data, self.state_bytes)
-        release(&self.busy)
-        return 0
+    cdef object overwrite(self, handles, state, bint flushes):
+        cdef Py_ssize_t row, rows = len(self.choose(handles))
+        cdef cnp.ndarray lines
+        try:
+            lines = np.empty((rows, self.binder.plan.state_size), self.binder.dtype)
+            for row in range(rows):
+                memcpy(lines.data + row * self.state_bytes, self.lines[row], self.state_bytes)
+            rest = flush(self.model._program, self.binder, lines.copy(), True, self.threads) if flushes else None
+            lines = self.binder.layout.pack(state, None, earlier=lines)
+            for row in range(rows):
+                memcpy(self.lines[row], lines.data + row * self.state_bytes, self.state_bytes)
+            return rest
+        finally:
+            release(&self.busy)
 
     cdef object advance(self, handles, x, out, Py_ssize_t steps, max_ts_length, mask):
         cdef Py_ssize_t rows = len(self.choose(handles))
@@ -148,8 +162,8 @@ cdef class Pool:
         call.lines, self.call = self.lines, &call
         try:
             if steps == CHUNKS:
-                return self.runner.advance_chunks(&call, x, rows, self.threads)
-            return self.runner.advance(&call, x, out, steps, rows, max_ts_length, mask, self.threads)
+                return self.binder.advance_chunks(&call, x, rows, self.threads)
+            return self.binder.advance(&call, x, out, steps, rows, max_ts_length, mask, self.threads)
         finally:
             self.call = NULL
             release(&self.busy)

@@ -1,15 +1,16 @@
 """A model's state as users see it, and its flat form in the engine."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rnnstream.common import container
-from rnnstream.common.arrays import Array, as_numbers
-from rnnstream.graph.frame import Graph
+from rnnstream.common.arrays import Array, as_numbers, fits
+from rnnstream.graph.frame import Port
+from rnnstream.graph.program import Program
 
 
 class State(Mapping[str, Array]):
@@ -97,56 +98,101 @@ def _restored(arrays: dict[str, Array], origin: "StateLayout | str | None") -> S
 class StateLayout:
     """Converts between a `State` and the engine's array, which has one line for each row."""
 
-    def __init__(self, graph: Graph, dtype: np.dtype[Any], weights: Mapping[str, Array]) -> None:
-        self._weights = weights
-        self.size, self.dtype, self._order = graph.state_size, dtype, graph.state_order
-        self._parts = {}
-        start = 0
-        for name, shape in graph.state.items():
-            self._parts[name] = (slice(start, start + math.prod(shape)), shape)
-            start += math.prod(shape)
-        self.initial = np.zeros((1, self.size), dtype)
-        if graph.initial_state:
-            zeros = {name: np.zeros(shape) for name, shape in graph.state.items()}
-            self.initial = self.pack({**zeros, **graph.initial_state}, None)
+    def __init__(self, program: Program, dtype: np.dtype[Any], weights: Mapping[str, Array], is_traced: bool) -> None:
+        self._map, self._given, self._weights, self._is_traced = program.state, program.graph.given, weights, is_traced
+        self.size, self.dtype = self._map.size, dtype
+        visible = np.zeros((1, self._map.visible), dtype)
+        for name, array in self._map.arrays.items():
+            if array.initial is not None:
+                visible[0, self._map.columns[name]] = array.initial.reshape(-1)
+        self.initial = self._in_line_order(visible)
+
+    def _in_line_order(self, visible: Array) -> Array:
+        return visible if self._map.sources is None else visible.take(self._map.sources, 1)
+
+    def with_role(self, role: str) -> Array:
+        """Which elements of a line have it."""
+        visible = np.zeros((1, self._map.visible), bool)
+        for name, array in self._map.arrays.items():
+            visible[0, self._map.columns[name]] = array.role == role
+        return np.asarray(self._in_line_order(visible)[0])
+
+    @cached_property
+    def renewed(self) -> Array:
+        """The elements that a reset returns to their initial value."""
+        return ~self.with_role("given")
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart by their weights and state, whatever their precision."""
         import hashlib  # slow to import, and most programs never need it
 
-        digest = hashlib.sha256(repr([(name, shape) for name, (_, shape) in self._parts.items()]).encode())
+        digest = hashlib.sha256(repr([(name, array.shape) for name, array in self._map.arrays.items()]).encode())
         for _, array in sorted(self._weights.items()):
             digest.update(np.ascontiguousarray(array, "<f4").data)
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[:20]
 
     def let_go_of_weights(self) -> None:
         self.fingerprint  # noqa: B018
         self._weights = {}
 
-    def pack(self, state: Mapping[str, Any] | None, rows: int | None, argument: str = "state") -> Array:
-        """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row."""
-        if state is None:
-            return self.initial.repeat(1 if rows is None else rows, 0)
-        lines = np.empty((1 if rows is None else rows, self.size), self.dtype)
+    def pack(
+        self,
+        state: Mapping[str, Any] | None,
+        rows: int | None,
+        given: Mapping[str, Any] | None = None,
+        earlier: Array | None = None,
+        argument: str = "state",
+    ) -> Array:
+        """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row.
+
+        Inputs that hold for the whole sequence come from `given`, else from `state`, else from the `earlier` lines.
+        """
+        lines = self.initial.repeat(len(earlier) if earlier is not None else 1 if rows is None else rows, 0)
+        if self._given and earlier is not None:
+            lines = np.where(self.renewed, lines, earlier)
+        if state is not None:
+            self._check_keys(state, argument)
+            visible = lines if self._map.places is None else lines[:, self._map.places]
+            for name in state:
+                array, shape = as_numbers(argument, state[name]), self._map.arrays[name].shape
+                if array.shape != shape and array.shape != (rows, *shape):
+                    wanted = f"{shape}" if rows is None else f"{(rows, *shape)} or {shape}"
+                    raise ValueError(f"{argument}[{name!r}] must have shape {wanted}, got {array.shape}.")
+                visible[:, self._map.columns[name]] = array.reshape(-1, math.prod(shape))
+            lines = self._in_line_order(visible)
+        if self._given or given:
+            self._put_given(lines, given or {}, (state or ()) if earlier is None else self._map.arrays, rows)
+        return lines
+
+    def _check_keys(self, state: Mapping[str, Any], argument: str) -> None:
+        arrays = self._map.arrays
         if not isinstance(state, Mapping):
-            wanted = f"a State or a dict with the keys {list(self._parts)}"
-            raise TypeError(f"{argument} must be {wanted}, got {type(state).__name__}.")
-        if isinstance(state, State) and isinstance(state._origin, str) and state._origin != self.fingerprint:
+            raise TypeError(
+                f"{argument} must be a State or a dict with the keys {list(arrays)}, got {type(state).__name__}."
+            )
+        saved = state._origin if isinstance(state, State) and isinstance(state._origin, str) else None
+        # 0.1.0 wrote shorter fingerprints. Of a traced model it hashed arrays that only its own tracer made.
+        if saved and not self.fingerprint.startswith(saved) and not (self._is_traced and len(saved) == 16):
             raise ValueError(
                 f"{argument} was saved from a model with other weights. Pass dict(state) to use it anyway."
             )
-        if len(state) != len(self._parts) or any(name not in self._parts for name in state):
-            raise ValueError(f"{argument} must have the keys {list(self._parts)}, got {list(state)}.")
-        for name, (columns, shape) in self._parts.items():
-            array = as_numbers(argument, state[name])
-            if array.shape != shape and array.shape != (rows, *shape):
-                wanted = f"{shape}" if rows is None else f"{(rows, *shape)} or {shape}"
-                raise ValueError(f"{argument}[{name!r}] must have shape {wanted}, got {array.shape}.")
-            lines[:, columns] = array.reshape(-1, columns.stop - columns.start)
-        if self._order is not None:
-            lines[:, self._order] = lines.copy()
-        return lines
+        missing = [name for name, array in arrays.items() if array.role == "carried" and name not in state]
+        if missing or any(name not in arrays for name in state):
+            raise ValueError(f"{argument} must have the keys {list(arrays)}, got {list(state)}.")
+
+    def _put_given(self, lines: Array, given: Mapping[str, Any], known: Container[str], rows: int | None) -> None:
+        names = [port.name for port in self._given]
+        if (
+            not isinstance(given, Mapping)
+            or given.keys() - names
+            or any(n not in given and n not in known for n in names)
+        ):
+            got = list(given) if isinstance(given, Mapping) else type(given).__name__
+            raise ValueError(f"given must be a dict of the inputs that hold for a whole sequence, {names}; got {got}.")
+        for port in self._given:
+            if port.name in given:
+                lines[:, self._map.in_line(port.name)] = as_rows(port, given[port.name], rows)
 
     def unpack(self, lines: Array, batched: bool) -> State:
         """The result's arrays are views of `lines`, which the caller gives up."""
@@ -155,7 +201,18 @@ class StateLayout:
         return state
 
     def split(self, lines: Array, batched: bool) -> dict[str, Array]:
-        if self._order is not None:
-            lines = lines[:, self._order]
-        lead = (len(lines),) if batched else ()
-        return {name: lines[:, at].reshape(lead + shape) for name, (at, shape) in self._parts.items()}
+        if self._map.places is not None:
+            lines = lines[:, self._map.places]
+        lead, arrays = (len(lines),) if batched else (), self._map.arrays
+        return {name: lines[:, at].reshape(lead + arrays[name].shape) for name, at in self._map.columns.items()}
+
+
+def as_rows(port: Port, value: Any, rows: int | None) -> Array:
+    """An input that holds for a whole sequence, as (rows, size), or as (1, size) if it serves every row."""
+    array = as_numbers(port.name, value)
+    wanted = tuple(rows or 1 if axis == port.batch_axis else size for axis, size in enumerate(port.shape))
+    if port.batch_axis is not None and array.shape == wanted:
+        array = np.moveaxis(array, port.batch_axis, 0)
+    elif not (fits(array.shape, port.shape) or (array.shape[:1] == (rows,) and fits(array.shape[1:], port.shape))):
+        raise ValueError(f"{port.name!r} holds for a whole sequence, and must have shape {wanted}, got {array.shape}.")
+    return array.reshape(-1, port.size)

@@ -2,12 +2,12 @@ cimport numpy as cnp
 
 from rnnstream.engine.sequence cimport Call
 from rnnstream.kernels.table cimport Rows
-from rnnstream.models.runner cimport Runner
+from rnnstream.models.binder cimport Binder
 
 
 cdef class Stream:
+    cdef Binder binder  # first, so that it is let go first, and a dying model need not keep its fingerprint for it
     cdef readonly object model
-    cdef Runner runner
     cdef Call* call  # the one under way
     cdef cnp.ndarray lines
     cdef Rows state_rows

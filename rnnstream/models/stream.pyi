@@ -1,14 +1,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rnnstream.models.binder import Binder
 from rnnstream.models.c_entry import CEntry
 from rnnstream.models.model import Model
-from rnnstream.models.runner import Runner
 from rnnstream.models.state import State
 
 class Stream:
     def __init__(
-        self, model: Model, runner: Runner, batch: int | None, state: Mapping[str, Any] | None, threads: int
+        self,
+        model: Model,
+        binder: Binder,
+        batch: int | None,
+        state: Mapping[str, Any] | None,
+        given: Mapping[str, Any] | None,
+        threads: int,
     ) -> None: ...
     @property
     def model(self) -> Model: ...
@@ -20,5 +26,6 @@ class Stream:
     def state(self, state: Mapping[str, Any] | None) -> None: ...
     def step(self, x: Any, out: Any = None) -> Any: ...
     def process(self, xs: Any, max_ts_length: Any = None, mask: Any = None, out: Any = None) -> Any: ...
+    def flush(self) -> Any: ...
     def c_entry(self) -> CEntry: ...
     def reset(self, rows: Any = None) -> None: ...

@@ -2,6 +2,7 @@
 import numpy as np
 
 from rnnstream.common.arrays import as_count, as_numbers
+from rnnstream.models.padded import flush
 
 cimport cython
 from libc.string cimport memcpy
@@ -9,7 +10,7 @@ from libc.string cimport memcpy
 from rnnstream.engine.matrix cimport aligned_bytes
 from rnnstream.engine.sequence cimport new_call
 from rnnstream.kernels.table cimport release, rows_at, try_claim
-from rnnstream.models.runner cimport ANY_STEPS, ONE_FRAME, UNBATCHED
+from rnnstream.models.binder cimport ANY_STEPS, ONE_FRAME, UNBATCHED
 
 cnp.import_array()
 
@@ -41,10 +42,10 @@ def chosen_rows(rows, count):
 cdef class Stream:
     """Made by `Model.stream`. One thread may use it at a time."""
 
-    def __cinit__(self, model, Runner runner not None, batch, state, threads):
-        self.model, self.runner, self.threads = model, runner, as_count("threads", threads)
+    def __cinit__(self, model, Binder binder not None, batch, state, given, threads):
+        self.model, self.binder, self.threads = model, binder, as_count("threads", threads)
         self.rows = UNBATCHED if batch is None else as_count("batch", batch, 0)
-        self.lines = aligned_copy(runner.layout.pack(state, self.batch))
+        self.lines = aligned_copy(binder.layout.pack(state, self.batch, given))
         self.state_rows = rows_at(self.lines.data, self.lines.strides[0])
 
     @property
@@ -71,20 +72,31 @@ cdef class Stream:
             # A signal handler may run in the midst of a long call, and want to save the state.
             lines = np.empty_like(self.lines)
             memcpy(lines.data, self.call.saved.data, cnp.PyArray_NBYTES(lines))
-            return self.runner.layout.unpack(lines, self.rows != UNBATCHED)
+            return self.binder.layout.unpack(lines, self.rows != UNBATCHED)
         self.claim()
         try:
-            return self.runner.layout.unpack(self.lines.copy(), self.rows != UNBATCHED)
+            return self.binder.layout.unpack(self.lines.copy(), self.rows != UNBATCHED)
         finally:
             release(&self.busy)
 
     @state.setter
     def state(self, state):
-        self._overwrite(..., self.runner.layout.pack(state, self.batch))
+        self._overwrite(..., self.binder.layout.pack(state, self.batch, earlier=self.lines))
 
     def reset(self, rows=None):
         """Return to the model's initial state: all rows, those with these indices, or those marked True."""
-        self._overwrite(... if rows is None else chosen_rows(rows, len(self.lines)), self.runner.layout.initial)
+        rows = ... if rows is None else chosen_rows(rows, len(self.lines))
+        self._overwrite(rows, self.binder.layout.pack(None, None, earlier=self.lines[rows]))
+
+    def flush(self):
+        """End the sequence: return the outputs that were waiting for later steps, and start afresh."""
+        self.claim()
+        try:
+            rest = flush(self.model._program, self.binder, self.lines.copy(), self.rows != UNBATCHED, self.threads)
+            self.lines[...] = self.binder.layout.pack(None, None, earlier=self.lines)
+            return rest
+        finally:
+            release(&self.busy)
 
     def c_entry(self):
         """Return function pointers through which C code can advance this stream without Python."""
@@ -114,11 +126,11 @@ cdef class Stream:
         self.claim()
         self.call = &call
         try:
-            return self.runner.advance(&call, x, out, steps, self.rows, max_ts_length, mask, self.threads)
+            return self.binder.advance(&call, x, out, steps, self.rows, max_ts_length, mask, self.threads)
         finally:
             self.call = NULL
             release(&self.busy)
 
 
 def reopen(model, batch, state, threads):
-    return model.stream(batch, state=state, threads=threads, carry=True)
+    return model.stream(batch, state=state, threads=threads, carry=True, delayed=True)

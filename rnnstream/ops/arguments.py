@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rnnstream.common.arrays import FLOAT32, FLOAT64, Array, Shape, as_exact, as_numbers
+from rnnstream.common.arrays import FLOAT32, FLOAT64, LAYOUTS, Array, Shape, as_exact, as_numbers, time_first
 from rnnstream.engine.cells import Cell
 from rnnstream.engine.single_step import SingleStep
-from rnnstream.models.sequences import LAYOUTS, time_first
 
 Kind = TypeVar("Kind")
 

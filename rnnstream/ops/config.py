@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, TypeVar
 
-from rnnstream.graph.frame import Formula
+from rnnstream.graph.functions import Formula
 from rnnstream.layers.activation import PARAMETERS, as_formula
 
 Choice = TypeVar("Choice", bound=Enum)

@@ -7,11 +7,11 @@ import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_exact, as_lengths
 from rnnstream.engine.cells import Cell
-from rnnstream.graph.steps import make_cell
+from rnnstream.graph.cells import Lstm
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Reverse
 from rnnstream.layers.recurrent import LSTM
-from rnnstream.models.backprop import Frames, advance, record, unwind
+from rnnstream.models.backprop import Frames, advance, as_is, record, unwind
 from rnnstream.ops.arguments import as_frames, check_type, gate_matrix, in_layout, read_x, vector
 from rnnstream.ops.config import LSTMDirectionMode as Mode
 from rnnstream.ops.config import LSTMLayerConfig
@@ -110,8 +110,9 @@ class _Call:
         return state[..., : self.units], state[..., self.units :]
 
     def cell(self, direction: int, backward: bool = False) -> Cell:
-        options = {"activations": self.config.activations, "cell_clip": self.config.cell_clip}
-        return make_cell("lstm", self.weights[direction], options, self.frames[0].form, backward)
+        options: dict[str, Any] = {"activations": self.config.activations, "cell_clip": self.config.cell_clip}
+        options.update(self.weights[direction])
+        return Lstm(**options).build(as_is, self.frames[0].form, backward)
 
     def sequence(self, given: Any = None) -> tuple[Array, list[Array]]:
         """Return `h`, new or else its given gradient, and each direction's (time, row, unit) share of it."""

@@ -1,5 +1,5 @@
-"""Turns a tensor program into a frame graph.
+"""One set of array operations, with NumPy's names, that records a graph.
 
-A traced tensor is an array of addresses, each naming one element of one value. So every layout operator is
-ordinary NumPy indexing at load time, and costs nothing unless an operation finds its operand unevenly spaced.
+A traced tensor is an array of addresses, each naming one element of a frame, so layout operations cost nothing. Beside
+them it carries facts about time and the batch. Each operation has a rule for those facts, or refuses.
 """

@@ -1,4 +1,4 @@
-"""Convolution and pooling on (batch, channel, *space) tensors: a gather of windows, then a product or reduction."""
+"""Convolution and pooling on (batch, channel, *space) tensors: a gather of windows, then a product or a reduction."""
 
 import math
 from collections.abc import Sequence
@@ -6,137 +6,154 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
-from rnnstream.tracing.arithmetic import apply, product
-from rnnstream.tracing.tracer import UNKNOWABLE, ZERO, NotFrameWiseError, Tensor, TooShortError, Tracer, time_axis_of
+from rnnstream.common.arrays import FLOAT32
+from rnnstream.graph.stateless import Reduce
+from rnnstream.graph.weights import Constant
+from rnnstream.tracing import along_time, layout, reductions, sizes
+from rnnstream.tracing.elementwise import add, apply, divide, where
+from rnnstream.tracing.indexing import has_time_at, ones_along_time, pad_along, repeat_along, take
+from rnnstream.tracing.layout import as_tensor, expand_dims, moveaxis, reshape, transpose
+from rnnstream.tracing.products import product
+from rnnstream.tracing.sizes import Dim, Size
+from rnnstream.tracing.tensor import Operand, Tensor
+from rnnstream.tracing.tracer import FIRST, active
 
-# Groups narrower than a vector gain nothing by staying apart, while one block-diagonal matrix is small.
-NARROW_GROUP, SMALL_MATRIX = 16, 2**16
 
-
-class Window(NamedTuple):
+class Sliding(NamedTuple):
     """Along one axis, tap k of output o reads position o * stride + k * dilation - before."""
 
     taps: int
-    outputs: int
     stride: int = 1
     dilation: int = 1
-    before: int = 0
+    before: Dim = 0
+    after: Dim = 0
 
-    def positions(self) -> Array:
-        return np.arange(self.outputs)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
 
+    def outputs(self, size: Dim) -> Dim:
+        return (size + self.before + self.after - self.span) // self.stride + 1
 
-def sliding(size: int, taps: int, stride: int, dilation: int, before: int, after: int, ceil: bool = False) -> Window:
-    room = size + before + after - (taps - 1) * dilation - 1
-    outputs = (-(-room // stride) if ceil else room // stride) + 1
-    if ceil and (outputs - 1) * stride >= size + before:
-        outputs -= 1
-    if outputs < 1:
-        raise ValueError(f"an axis of length {size} is shorter than its window")
-    return Window(taps, outputs, stride, dilation, before)
+    def same(self, size: Dim, extra_before: bool = False) -> "Sliding":
+        """Padded so that there is an output for each stride, begun or whole."""
+        total = sizes.larger((-(-size // self.stride) - 1) * self.stride + self.span - size, 0)
+        before = sizes.as_int(total - total // 2 if extra_before else total // 2)
+        return self._replace(before=before, after=total - before)
 
-
-def same_padding(size: int, taps: int, stride: int, dilation: int, extra_before: bool = False) -> tuple[int, int]:
-    total = max((-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1 - size, 0)
-    return (total - total // 2, total // 2) if extra_before else (total // 2, total - total // 2)
-
-
-class Patches:
-    """`rows` is (batch and output positions, taps, channel)."""
-
-    def __init__(self, tracer: Tracer, x: Tensor, windows: Sequence[Window], fill: int = ZERO) -> None:
-        self.outputs, self.times = [window.outputs for window in windows], None
-        windows, space = list(windows), len(windows)
-        time = time_axis_of(x.addresses) if tracer.steps else None
-        if time is not None and time >= 2:
-            window = windows[time - 2]
-            if (span := (window.taps - 1) * abs(window.dilation) + 3) > tracer.steps and window.taps > 1:
-                raise TooShortError(tracer.name, span)
-            if window.stride != 1 or window.outputs < tracer.steps:
-                raise NotFrameWiseError(f"{tracer.name} changes the length of the sequence")
-            windows[time - 2] = window._replace(outputs=tracer.steps)
-        self.shape = (x.shape[0], *(window.outputs for window in windows))
-        taps = math.prod(window.taps for window in windows)
-        tracer.reserve(math.prod(self.shape) * taps * x.shape[1])
-        if time is not None and time >= 2:
-            self.times = np.indices(self.shape)[time - 1].reshape(-1)
-        padded = np.pad(np.moveaxis(x.addresses, 1, -1), [(0, 0), *[(0, 1)] * space, (0, 0)], constant_values=fill)
-        indices: list[Any] = [slice(None)]
-        for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
-            positions, shape = window.positions(), [1] * (2 * space)
-            shape[axis], shape[space + axis] = positions.shape
-            indices.append(np.where((positions >= 0) & (positions < size), positions, size).reshape(shape))
-        self.rows = padded[tuple(indices)].reshape(-1, taps, x.shape[1])
-
-    def restore(self, rows: Array) -> Tensor:
-        """Turn (batch and output positions, channel) back into a tensor."""
-        missing = [(0, wanted - made) for wanted, made in zip(self.outputs, self.shape[1:], strict=True)]
-        result = np.pad(rows.reshape(*self.shape, -1), [(0, 0), *missing, (0, 0)], constant_values=UNKNOWABLE)
-        return Tensor(np.moveaxis(result, -1, 1))
+    def rounded_up(self, size: Dim) -> "Sliding":
+        """With a last, partial window, unless that would start in the padding."""
+        outputs = sizes.smaller(
+            self._replace(after=self.after + self.stride - 1).outputs(size), -(-(size + self.before) // self.stride)
+        )
+        return self._replace(after=(outputs - 1) * self.stride + self.span - size - self.before)
 
 
-def convolve(tracer: Tracer, x: Tensor, w: Array, bias: Array | None, windows: Sequence[Window], groups: int) -> Tensor:
+def _with_taps(x: Operand, axis: int, window: Sliding, fill: float) -> Any:
+    """With the outputs along `axis`, and a new last axis of taps."""
+    tracer = active()
+    if min(window[:3]) < 1:
+        raise ValueError("its kernel, strides or dilations are impossible")
+    if not (isinstance(x, Tensor) and x.has_time_at(axis)):
+        x = pad_along(x, axis, window.before, window.after, value=fill)
+        x = layout.static_along(x, [axis], "slides a window over") if isinstance(x, Tensor) else x
+        count = sizes.as_int(window._replace(before=0, after=0).outputs(x.shape[axis]))
+        if count < 1:
+            raise ValueError(f"an axis of length {x.shape[axis]} is shorter than its window")
+        tracer.reserve(count * window.taps)
+        places = np.arange(count)[:, None] * window.stride + np.arange(window.taps) * window.dilation
+        return moveaxis(take(x, places, axis), axis + 1, -1)
+    x = along_time.on_own_axis(x)
+    if fill and (window.before != 0 or window.after != 0):
+        return where(_with_taps(ones_along_time(x), axis, window, 0), _with_taps(x, axis, window, 0), fill)
+    if x.flipped and window.stride > 1:
+        tracer.no_rule("strides through a reversed sequence")
+    length, padded = sizes.length_of(window.outputs(x.shape[axis])), pad_along(x, axis, window.before, window.after)
+    tracer.assume(length - 1)
+    taps = along_time.taps_of(padded, range(0, window.span, window.dilation), window.stride, length)
+    return padded.with_length(length, None).changed(addresses=np.moveaxis(taps[:: -1 if x.flipped else 1], 0, -1))
+
+
+def patches(x: Operand, windows: Sequence[Sliding], fill: float = 0) -> Any:
+    """(batch, channel, *outputs, *taps). Time comes first, so that its history holds frames and not their windows."""
+    order = sorted(range(len(windows)), key=lambda index: not has_time_at(x, 2 + index))
+    for index in order:
+        x = _with_taps(x, 2 + index, windows[index], fill)
+    return transpose(x, [*range(2 + len(windows)), *(2 + len(windows) + order.index(i) for i in range(len(windows)))])
+
+
+def convolve(x: Operand, w: Constant, bias: Constant | None, windows: Sequence[Sliding], groups: int = 1) -> Any:
     """`w` is (outputs, channels / groups, *taps)."""
-    patches = Patches(tracer, x, windows)
-    (count, taps, channels), (outputs, inputs) = patches.rows.shape, w.shape[:2]
-    if channels != inputs * groups or outputs % groups or (bias is not None and bias.shape != (outputs,)):
-        raise ValueError(f"weights of shape {w.shape} in {groups} groups do not fit {channels} channels")
-    w = w.reshape(groups, outputs // groups, inputs, taps).transpose(0, 3, 2, 1)
-    if groups == channels == outputs > 1:
-        rows, factors = patches.rows.reshape(count, -1), {"factors": w.reshape(groups, taps).T}
-        (y,) = tracer.emit("reduce", [rows], [outputs], factors, patches.times, reduction="sum", terms=taps, scale=1.0)
-        return patches.restore(y if bias is None else apply(tracer, "add", Tensor(y), bias).addresses)
-    if outputs // groups < NARROW_GROUP and w.size * groups <= SMALL_MATRIX:
-        w, groups = np.einsum("gtio,gh->tgiho", w, np.eye(groups, dtype=w.dtype))[None], 1
-    biases = [None] * groups if bias is None else np.split(bias, groups)
-    parts = [
-        product(tracer, rows.reshape(count, -1), matrix.reshape(-1, outputs // groups), part, patches.times)
-        for rows, matrix, part in zip(np.split(patches.rows, groups, axis=2), w, biases, strict=True)
-    ]
-    return patches.restore(np.concatenate(parts, axis=1))
+    space, (outputs, inputs) = len(windows), w.shape[:2]
+    x = layout.static_along(as_tensor(x), [1], "takes as channels")
+    if x.shape[1] != inputs * groups or outputs % groups or (bias is not None and bias.shape != (outputs,)):
+        raise ValueError(f"weights of shape {w.shape} in {groups} groups do not fit {x.shape[1]} channels")
+    # (batch, *outputs, *taps, channel)
+    gathered = along_time.settled(moveaxis(patches(x, windows), 1, -1))
+    lead, taps = gathered.addresses.shape[: 1 + space], math.prod(w.shape[2:])
+    rows = gathered.addresses.reshape(math.prod(lead), taps, groups, inputs)
+    w = transpose(reshape(w, [groups, outputs // groups, inputs, taps]), [0, 3, 2, 1])
+    if groups == outputs == x.shape[1] > 1:
+        node = Reduce(x=FIRST, reduction="sum", terms=taps, factors=transpose(reshape(w, [groups, taps])))
+        (y,) = active().emit(node, [rows.reshape(len(rows), -1)], outputs)
+        y = y if bias is None else add(Tensor(y), bias).addresses
+    else:
+        y = product(rows.swapaxes(1, 2).reshape(len(rows), -1), reshape(w, [groups, taps * inputs, -1]), bias)
+    return moveaxis(gathered.holding(y.reshape(*lead, outputs)), -1, 1)
 
 
 def convolve_transposed(
-    tracer: Tracer, x: Tensor, w: Array, bias: Array | None, windows: Sequence[Window], groups: int
-) -> Tensor:
-    """`w` is (channels, outputs / groups, *taps). Here a window says which outputs an input position feeds.
+    x: Operand, w: Constant, bias: Constant | None, windows: Sequence[Sliding], groups: int = 1
+) -> Any:
+    """`w` is (channels, outputs / groups, *taps). Here `before` and `after` crop the result.
 
     A stride of s becomes s times the channels of a plain convolution, which are then interleaved.
     """
     space, plain = len(windows), []
-    w = w.reshape(groups, len(w) // groups, *w.shape[1:]).swapaxes(1, 2).reshape(-1, len(w) // groups, *w.shape[2:])
-    outputs = len(w)
-    for axis, (taps, size, stride, dilation, before) in enumerate(windows, 2):
+    w = layout.swapaxes(reshape(w, [groups, -1, *w.shape[1:]]), 1, 2)
+    w = reshape(w, [-1, *w.shape[2:]])
+    outputs = w.shape[0]
+    for axis, window in enumerate(windows, 2):
+        taps, stride, dilation = window[:3]
         if stride > 1:
-            spread = -(-((taps - 1) * dilation + 1) // stride)
-            tracer.reserve(w.size // taps * spread * stride)
-            phases = np.zeros((*np.moveaxis(w, axis, -1).shape[:-1], spread * stride), w.dtype)
-            phases[..., : taps * dilation : dilation] = np.moveaxis(w, axis, -1)
-            phases = np.moveaxis(phases.reshape(*phases.shape[:-1], spread, stride), -1, 1)
-            w, taps, dilation = np.moveaxis(phases.reshape(-1, *phases.shape[2:]), -1, axis), spread, 1
-        first = before // stride
-        plain.append(Window(taps, -(-(before + size) // stride) - first, 1, -dilation, -first))
+            spread = -(-window.span // stride)
+            places = np.arange(spread * stride)
+            is_tap = (places % dilation == 0) & (places < window.span)
+            phases = take(
+                pad_along(w, axis, 0, 1), np.where(is_tap, places // dilation, taps).reshape(spread, stride), axis
+            )
+            phases = moveaxis(phases, axis + 1, 1)
+            w, taps, dilation = reshape(phases, [-1, *phases.shape[2:]]), spread, 1
+        w, reach = take(w, np.arange(taps)[::-1], axis), (taps - 1) * dilation
+        # Whole strides that the crops drop are never computed.
+        last = (window.span - window.after - 1) // stride
+        plain.append(Sliding(taps, 1, dilation, reach - window.before // stride, last))
     strides = [window.stride for window in windows]
-    y = convolve(tracer, x, w, None if bias is None else np.repeat(bias, math.prod(strides)), plain, groups).addresses
-    y = y.reshape(len(y), outputs, *strides, *y.shape[2:])
-    y = y.transpose(0, 1, *(axis + k for axis in range(2, 2 + space) for k in (space, 0)))
-    y = y.reshape(len(y), outputs, *(window.outputs * stride for window, stride in zip(plain, strides, strict=True)))
-    kept: Any = (..., *(slice(v.before % v.stride, v.before % v.stride + v.outputs) for v in windows))
-    return Tensor(y[kept])
+    y = convolve(x, w, None if bias is None else repeat_along(bias, 0, math.prod(strides), False), plain, groups)
+    lengths = y.shape[2:]
+    y = reshape(y, [y.shape[0], outputs, *strides, *lengths])
+    y = transpose(y, [0, 1, *(axis + k for axis in range(2, 2 + space) for k in (space, 0))])
+    y = reshape(y, [*y.shape[:2], *(length * stride for length, stride in zip(lengths, strides, strict=True))])
+    for axis, window in enumerate(windows, 2):
+        y = pad_along(y, axis, -(window.before % window.stride), -((window.after - window.span) % window.stride))
+    return y
 
 
-def pool(tracer: Tracer, x: Tensor, windows: Sequence[Window], counted: Sequence[tuple[int, int]] | None) -> Tensor:
-    """The maximum, or the mean over the positions in each axis's `counted` range."""
-    patches = Patches(tracer, x, windows, int(tracer.lift(np.array(-np.inf))) if counted is None else ZERO)
-    count, taps, channels = patches.rows.shape
-    options = {"reduction": "largest" if counted is None else "sum", "terms": taps, "scale": 1.0}
-    y = patches.restore(
-        tracer.emit("reduce", [patches.rows.reshape(count, -1)], [channels], None, patches.times, **options)[0]
-    )
-    if counted is None:
-        return y
-    counts = np.ones(())
-    for window, (low, high) in zip(windows, counted, strict=True):
-        counts = np.multiply.outer(counts, ((window.positions() >= low) & (window.positions() < high)).sum(1))
-    return apply(tracer, "mul", y, 1 / np.maximum(counts, 1))
+def max_pool(x: Operand, windows: Sequence[Sliding]) -> Any:
+    return reductions.max(patches(x, windows, -math.inf), range(-len(windows), 0))
+
+
+def average_pool(x: Operand, windows: Sequence[Sliding], counted: Sequence[tuple[Dim, Dim]] | None = None) -> Any:
+    """The padding does not count, except as much before and after each axis as `counted` has."""
+    total = reductions.sum(patches(x, windows), range(-len(windows), 0))
+    for axis, (window, (before, after)) in enumerate(zip(windows, counted or [(0, 0)] * len(windows), strict=True), 2):
+        rest = window._replace(before=window.before - before, after=window.after - after)
+        if rest.before == 0 and sizes.is_at_least(0, rest.after):
+            total = divide(total, float(window.taps))
+            continue
+        size = x.shape[axis] + before + after
+        ones = layout.broadcast_to(np.ones(1, FLOAT32), [size]) if isinstance(size, Size) else np.ones(size, FLOAT32)
+        ones = ones.changed(flipped=x.flipped) if isinstance(ones, Tensor) and isinstance(x, Tensor) else ones
+        counts = apply("max", reductions.sum(_with_taps(ones, 0, rest, 0), -1), 1)
+        total = divide(total, expand_dims(counts, range(1, x.ndim - axis)))
+    return total

@@ -1,4 +1,4 @@
-"""Reads .h5 and .keras files into one form: a chain of layers, each with its config and weights."""
+"""Reads .h5 and .keras files: the config, and each layer's weights under the names that Keras gives them."""
 
 import io
 import json
@@ -12,27 +12,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
+from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
 from rnnstream.common.extras import require
-from rnnstream.common.limits import DEEPEST_NESTING, LARGEST_FILE, LARGEST_TEXT, MOST_ELEMENTS, MOST_NODES, check_limit
+from rnnstream.common.limits import LARGEST_FILE, LARGEST_TEXT, MOST_ELEMENTS, check_limit
+from rnnstream.formats.keras.model import MODELS, Entry, parse
 
 h5py = require("h5py", "keras")
 
-MODELS = ("Sequential", "Functional", "Model")
-# Keras 3 writes the computation of a mask into the graph, as these operations.
-MASK_OPERATIONS = ("NotEqual", "Any")
-
-
-class Entry(NamedTuple):
-    kind: str
-    config: dict[str, Any]
-    weights: list[Array]
+STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")
+PROJECTIONS = ("query", "key", "value", "output")
 
 
 class KerasFile(NamedTuple):
     version: str  # empty if the file does not say
-    input_shape: list[int | None]  # without the batch axis
-    entries: list[Entry]
+    model: Entry
+    misfits: list[str]  # the layers whose config does not fit their weights
+
+    def is_from(self, *version: int) -> bool:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= version
+
+
+def weight_names(entry: Entry) -> list[str]:
+    """A layer's own, in the order in which it makes them."""
+    kind, config = entry.kind, entry.config
+    bias = ["bias"] * config.get("use_bias", True)
+    if re.fullmatch(r"(CuDNN)?(LSTM|GRU|SimpleRNN)(Cell)?|ConvLSTM\dD", kind):
+        return ["kernel", "recurrent_kernel", *bias]
+    if convolution := re.fullmatch(r"Dense|(Separable|Depthwise)?Conv\dD(Transpose)?", kind):
+        return [*(["depthwise_kernel", "pointwise_kernel"] if convolution[1] == "Separable" else ["kernel"]), *bias]
+    affine = ["gamma"] * config.get("scale", True) + ["beta"] * config.get("center", True) if "Norm" in kind else []
+    scale = ["scale"] * bool(config.get("use_scale"))
+    return {
+        "Embedding": ["embeddings"],
+        "EinsumDense": ["kernel"] + ["bias"] * bool(config.get("bias_axes")),
+        "BatchNormalization": [*affine, *STATISTICS[:2]],
+        "LayerNormalization": affine,
+        "GroupNormalization": affine,
+        "RMSNormalization": ["scale"],
+        "Normalization": list(STATISTICS[2:]) if config.get("mean") is None else [],
+        "PReLU": ["alpha"],
+        "Attention": scale + ["concat_score_weight"] * (config.get("score_mode") == "concat"),
+        "AdditiveAttention": scale,
+        "MultiHeadAttention": [f"{part}_{name}" for part in PROJECTIONS for name in ("kernel", *bias)],
+    }.get(kind, [])
 
 
 def read_keras(path: Path) -> KerasFile:
@@ -41,129 +63,106 @@ def read_keras(path: Path) -> KerasFile:
             with h5py.File(path, "r") as file:
                 if "model_config" not in file.attrs:
                     raise ValueError("It holds weights only, with no model config. Save the whole model.")
-                config = json.loads(file.attrs["model_config"])
-                return _contents(file.attrs.get("keras_version"), config, _Reader(file["model_weights"], True))
+                model, reader = _model(file.attrs["model_config"]), _Reader()
+                for name, layer in model.parts.items():
+                    reader.read_in_order(layer, reader.child(file["model_weights"], name))
+                return KerasFile(_text(file.attrs.get("keras_version", "")), model, reader.misfits)
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                check_limit(
-                    f"The size of {member.filename}",
-                    member.file_size,
-                    LARGEST_TEXT if member.filename.endswith("json") else LARGEST_FILE,
-                )
+                limit = LARGEST_TEXT if member.filename.endswith("json") else LARGEST_FILE
+                check_limit(f"The size of {member.filename}", member.file_size, limit)
             if "model.weights.h5" not in archive.namelist():
                 raise ValueError("It has no model.weights.h5. Sharded weights are not supported.")
-            version, config = (
-                json.loads(archive.read("metadata.json")).get("keras_version"),
-                json.loads(archive.read("config.json")),
-            )
+            model, reader = _model(archive.read("config.json")), _Reader()
             with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
-                return _contents(version, config, _Reader(file, False))
+                reader.read_by_place(model, file)
+            return KerasFile(json.loads(archive.read("metadata.json")).get("keras_version", ""), model, reader.misfits)
     except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
         raise ValueError(f"It is not a whole Keras file: {error}") from None
 
 
-def _contents(version: Any, model: dict[str, Any], reader: "_Reader") -> KerasFile:
-    if model["class_name"] not in MODELS:
+def _text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _model(text: str | bytes) -> Entry:
+    config = json.loads(text)
+    if (model := parse(config) if config["class_name"] in MODELS else None) is None or model.kind not in MODELS:
         raise ValueError(
-            f"{model['class_name']} is a custom model, whose code the file does not hold. Export it to ONNX."
+            f"{config['class_name']} is a custom model, whose code the file does not hold. Export it to ONNX."
         )
-    entries = list(reader.entries(model, reader.root, 0))
-    configs = [entry.config for entry in entries[:1]] + [model["config"] if isinstance(model["config"], dict) else {}]
-    shapes = [
-        c[key] for c in configs for key in ("batch_shape", "batch_input_shape", "build_input_shape") if c.get(key)
-    ]
-    version = version.decode() if isinstance(version, bytes) else str(version or "")
-    return KerasFile(version, list(shapes[0][1:]) if shapes else [], [e for e in entries if e.kind != "InputLayer"])
+    return model
 
 
-def _sources(layer: dict[str, Any]) -> list[str]:
-    """The layers that feed this one, in either version's form. Masks, which follow the data, are left out."""
-    names = []
-    for node in layer.get("inbound_nodes", []):
-        if isinstance(node, dict):
-            arguments = [node["args"], *(value for key, value in node["kwargs"].items() if key != "mask")]
-            names += re.findall(r'"keras_history": \["(.*?)", \d+, \d+\]', json.dumps(arguments))
-        else:
-            for link in node if isinstance(node[0], list) else [node]:
-                names += [link[0], *(str(value) for value in dict(*link[3:]).values() if isinstance(value, list))]
-    return names
+def snake_case(name: str) -> str:
+    return re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", name)).lower()
 
 
-def _chain(model: dict[str, Any]) -> list[dict[str, Any]]:
-    config = model["config"]
-    layers: list[dict[str, Any]] = config if isinstance(config, list) else config["layers"]
-    check_limit("The number of layers", len(layers), MOST_NODES)
-    if model["class_name"] != "Sequential":
-        layers = [layer for layer in layers if layer["class_name"] not in MASK_OPERATIONS]
-        names = [json.dumps(layer["name"])[1:-1] for layer in layers]
-        outputs = np.array(config["output_layers"], object).reshape(-1, 3)[:, 0].tolist()
-        links = [[json.dumps(n)[1:-1] if "\\" not in n else n for n in _sources(layer)] for layer in layers]
-        if links != [[], *([name] for name in names[:-1])] or outputs != [layers[-1]["name"]]:
-            forks = [
-                layer["name"] for layer, link, name in zip(layers[1:], links[1:], names, strict=False) if link != [name]
-            ]
-            raise ValueError(f"Its layers are not one chain, at {forks or outputs}. Export it to ONNX.")
-    return layers
+def _slots(entry: Entry, trainable: bool = True) -> Iterator[tuple[bool, Entry, str]]:
+    """Each weight of a layer and of its parts, and whether it is frozen."""
+    trainable = trainable and entry.config.get("trainable", True)
+    yield from ((not trainable or name in STATISTICS, entry, name) for name in weight_names(entry))
+    for part in entry.parts.values():
+        yield from _slots(part, trainable)
 
 
 class _Reader:
-    def __init__(self, root: Any, legacy: bool) -> None:
-        self.root, self.legacy, self.elements = root, legacy, 0
+    def __init__(self) -> None:
+        self.elements, self.misfits = 0, list[str]()
 
-    def child(self, group: Any, path: str | bytes) -> Any:
-        """Only hard links are followed, so nothing outside the file is read."""
-        for name in (path.decode() if isinstance(path, bytes) else path).split("/"):
-            if not isinstance(group.get(name, getlink=True), h5py.HardLink):
-                return None
-            group = group[name]
-        return group
+    def child(self, group: Any, *paths: str) -> Any:
+        """At the first of these paths that it has. Only hard links are followed, so nothing outside is read."""
+        for path in paths if group is not None else ():
+            found = group
+            for name in path.split("/"):
+                is_there = (
+                    name and isinstance(found, h5py.Group) and isinstance(found.get(name, getlink=True), h5py.HardLink)
+                )
+                found = found[name] if is_there else None
+            if found is not None:
+                return found
+        return None
 
-    def array(self, dataset: Any) -> Array:
-        if not isinstance(dataset, h5py.Dataset) or dataset.external or dataset.is_virtual or dataset.dtype.kind != "f":
+    def array(self, dataset: Any, name: str) -> Array:
+        is_plain = isinstance(dataset, h5py.Dataset) and not (dataset.external or dataset.is_virtual)
+        if not is_plain or (dataset.dtype.kind != "f" and name != "count"):
             raise ValueError("A weight is missing, is not floating point, or lies outside the file.")
         self.elements += math.prod(dataset.shape)
         check_limit("The size of its weights", self.elements, MOST_ELEMENTS // 2)
         if dataset.size and not dataset.id.get_storage_size():
             raise ValueError(f"The weight {dataset.name} was never written.")
-        return np.asarray(dataset, np.float64)
+        return np.asarray(dataset, FLOAT64 if dataset.dtype == FLOAT64 else FLOAT32)
 
-    def variables(self, group: Any, depth: int = 0) -> list[Array]:
-        """A .keras layer's weights: its own, then those of the layers that it wraps."""
-        if group is None or depth > 3:
-            return []
-        own = self.child(group, "vars") or ()
-        arrays = [self.array(self.child(own, str(index))) for index in range(len(own))]
-        inner = ("cell", "forward_layer", "backward_layer") if "forward_layer" in group else ("cell", "layer")
-        return arrays + [array for name in inner for array in self.variables(self.child(group, name), depth + 1)]
+    def read_in_order(self, layer: Entry, group: Any) -> None:
+        """An .h5 file has one list for each of the model's layers: what is trainable in it, and then what is not."""
+        slots = sorted(_slots(layer), key=lambda slot: slot[0])
+        paths = [] if group is None else list(map(_text, group.attrs.get("weight_names", ())))
+        if len(paths) != len(slots):
+            self.misfits.append(layer.name)
+        for (_, entry, name), path in zip(slots, paths, strict=False) if len(paths) == len(slots) else ():
+            entry.weights[name] = self.array(self.child(group, path), name)
 
-    def entries(self, model: dict[str, Any], group: Any, depth: int) -> Iterator[Entry]:
-        check_limit("The nesting of models", depth, DEEPEST_NESTING)
+    def read_by_place(self, entry: Entry, group: Any) -> None:
+        """A .keras file has a group for each layer: under its attribute, or else under its class and a counter."""
+        homes = [group, self.child(group, "cell")] if not entry.parts else [group]
+        homes += [self.child(group, f"{part}_dense", f"_{part}_dense") for part in PROJECTIONS]
+        groups = [own for home in homes if (own := self.child(home, "vars")) is not None]
+        datasets, names = [self.child(own, str(k)) for own in groups for k in range(len(own))], weight_names(entry)
+        if len(datasets) == len(names):
+            entry.weights = {name: self.array(dataset, name) for name, dataset in zip(names, datasets, strict=True)}
+        else:
+            self.misfits.append(entry.name)
         counts: Counter[str] = Counter()
-        for layer in _chain(model):
-            kind, config = layer["class_name"], layer["config"]
-            if self.legacy:
-                own = group if depth else self.child(group, config["name"])
-                names = (
-                    [n.decode() if isinstance(n, bytes) else n for n in own.attrs.get("weight_names", ())]
-                    if own
-                    else []
-                )
-                # A nested model's weights all lie in its one group, under their layers' names.
-                names = [name for name in names if not depth or config["name"] in name.split("/")[:-1]]
-            else:
-                # Here a layer is filed under its class and a counter, not under its name.
-                key = re.sub("([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", kind)).lower()
-                own = (
-                    self.child(group, f"layers/{key}_{counts[key]}" if counts[key] else f"layers/{key}")
-                    if group
-                    else None
-                )
-                counts[key] += 1
-            if kind in MODELS:
-                yield from self.entries(layer, own, depth + 1)
-            else:
-                custom = layer.get("registered_name") not in (None, kind) or not layer.get(
-                    "module", "keras"
-                ).startswith(("keras", "tf_keras", "tensorflow"))
-                weights = [self.array(self.child(own, name)) for name in names] if self.legacy else self.variables(own)
-                yield Entry(f"the custom layer {kind}" if custom else kind, config, weights)
+        for attribute, part in entry.parts.items():
+            if part.is_operation:
+                continue
+            key = snake_case(part.kind)
+            counted, counts[key] = f"{key}_{counts[key]}" if counts[key] else key, counts[key] + 1
+            # Keras 2 on Windows joins the two with a backslash.
+            paths = [
+                f"{home}{slash}{counted}"
+                for home in ("layers", "_layer_checkpoint_dependencies", "cells")
+                for slash in "/\\"
+            ]
+            is_listed = entry.kind in (*MODELS, "StackedRNNCells")
+            self.read_by_place(part, self.child(group, *(paths if is_listed else [attribute])))

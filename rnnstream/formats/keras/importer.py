@@ -1,224 +1,106 @@
-"""From a Keras file to a model: layers if each keeps the time axis as it is, and else a traced window."""
+"""From a Keras file to a model: our layers where it is a chain of them, and else a trace."""
 
-import math
-from functools import partial
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
-from rnnstream.formats.keras import windows
-from rnnstream.formats.keras.file import Entry, read_keras
-from rnnstream.formats.keras.layers import batch_norm, recurrent_layer
-from rnnstream.formats.keras.windows import Part, Reshaping
-from rnnstream.graph.frame import Port
-from rnnstream.layers.activation import Activation
-from rnnstream.layers.base import Layer
-from rnnstream.layers.combinators import Bidirectional, Last, Masking, Reverse, Sequential
-from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
-from rnnstream.models.graph_model import WindowModel
+from rnnstream.common.arrays import FLOAT32
+from rnnstream.formats.keras.chain import Chain
+from rnnstream.formats.keras.file import KerasFile, read_keras
+from rnnstream.formats.keras.model import MODELS, Entry, Ref, input_shape, leaves
+from rnnstream.formats.keras.network import RECURRENT, Network, Signal, Version
+from rnnstream.layers.combinators import Sequential
+from rnnstream.layers.feedforward import Embedding
 from rnnstream.models.model import Model
-
-RECURRENT = ("LSTM", "GRU", "SimpleRNN")
-TRAINING_ONLY = (
-    "Dropout",
-    "SpatialDropout1D",
-    "GaussianNoise",
-    "GaussianDropout",
-    "AlphaDropout",
-    "ActivityRegularization",
-    "Identity",
-)
-SAME_NAME = ("tanh", "relu", "sigmoid", "elu", "softsign", "softplus", "softmax", "log_softmax")
-MERGES = {"concat": "concat", "sum": "sum", "mul": "mul", "ave": "mean"}
+from rnnstream.tracing.layout import expand_dims, squeeze
+from rnnstream.tracing.source import Input, Source
+from rnnstream.tracing.tensor import Operand, Tensor
+from rnnstream.tracing.tracer import UnsupportedError
 
 
-def load_keras(path: Path, precision: Any, hard_sigmoid_slope: float | None = None) -> Model:
-    version, shape, entries = read_keras(path)
-    converter = Converter(hard_sigmoid_slope or {"2.": 0.2, "3.": 1 / 6}.get(version[:2]))
-    parts: list[Part] = []
-    unsupported: dict[str, str] = {}
-    for entry in entries:
-        try:
-            parts += converter.convert(entry)
-            # This release alone drops the mask after these layers, so its models were trained that way.
-            if (
-                version == "3.16.0"
-                and converter.masked
-                and entry.kind in (*RECURRENT, "Bidirectional", "TimeDistributed")
-            ):
-                parts.append(Masking(None))
-        except NotImplementedError as error:
-            unsupported.setdefault(str(error), entry.config.get("name", ""))
-    if unsupported:
-        listing = "; ".join(f"{what} (at {where!r})" for what, where in unsupported.items())
-        raise ValueError(f"It uses what rnnstream does not support: {listing}.")
-    layers = [part for part in parts if isinstance(part, Layer)]
-    tokens = bool(layers) and isinstance(parts[0], Embedding)
-    if len(shape) > 2 - tokens:
-        raise ValueError(f"Its input has shape {(None, *shape)}; rnnstream takes (batch, time, features) or tokens.")
-    if len(layers) == len(parts):
-        model = Sequential(*layers, dtype=precision, layout="NTS")
-        if not tokens and shape and shape[-1] not in (None, model.input_size):
-            raise ValueError(f"Its input has {shape[-1]} features, but its weights take {model.input_size}.")
-        return model
-    reason = next(part.reason for part in parts if isinstance(part, Reshaping))
-    if converter.masked or len(shape) != 2 - tokens or None in shape[1:]:
-        raise ValueError(f"{reason}, which is supported only without masks and with a stated input shape.")
-    port = Port("x", 0, (1, *(int(size or 0) for size in shape[1:])), 1, 0)
-    return WindowModel(partial(windows.trace_window, parts, port), shape[0] or 256, [port], reason, precision, "NTS")
-
-
-class Converter:
-    def __init__(self, hard_sigmoid_slope: float | None) -> None:
-        self.hard_sigmoid_slope = hard_sigmoid_slope
-        self.masked = False
-        self.has_time = True
-
-    def activation(self, name: Any) -> Activation:
-        if name == "hard_sigmoid":
-            if self.hard_sigmoid_slope is None:
-                raise ValueError(
-                    "It does not state its Keras version. Pass hard_sigmoid_slope=0.2 for Keras 2, or 1/6 for Keras 3."
-                )
-            return Activation(name, self.hard_sigmoid_slope)
-        if name == "leaky_relu":
-            return Activation(name, 0.2)
-        if name not in (*SAME_NAME, "linear", None):
-            raise NotImplementedError(f"the activation {name}")
-        return Activation(name if name in SAME_NAME else "identity")
-
-    def convert(self, entry: Entry) -> list[Part]:
-        kind, config, weights = entry
-        if config.get("quantization_config") or config.get("lora_rank"):
-            raise NotImplementedError(f"a quantised or LoRA {kind}")
-        if kind in TRAINING_ONLY:
-            return []
-        if kind in RECURRENT:
-            layer = self.recurrent(entry)
-            if self.masked and config.get("zero_output_for_mask"):
-                raise NotImplementedError("zero_output_for_mask outside Bidirectional")
-            self.has_time = config["return_sequences"]
-            if not config.get("go_backwards"):
-                return list(layer) if isinstance(layer, Sequential) else [layer]
-            flip = Reshaping(f"{config['name']} returns its sequence reversed", windows.flip)
-            return [Reverse(layer), flip] if self.has_time else [Reverse(layer)]
-        if kind == "Bidirectional":
-            return [self.bidirectional(config, weights)]
-        if kind == "TimeDistributed":
-            inner = config["layer"]
-            if inner["class_name"] not in (
-                "Dense",
-                "Activation",
-                "BatchNormalization",
-                "LayerNormalization",
-                "LeakyReLU",
-                "ReLU",
-                *TRAINING_ONLY,
-            ):
-                raise NotImplementedError(f"TimeDistributed({inner['class_name']})")
-            return self.convert(Entry(inner["class_name"], {**inner["config"], "axis": -1}, weights))
-        if kind in windows.LAYERS or (kind == "Conv1D" and not _is_causal(config)):
-            if config.get("data_format") == "channels_first":
-                raise NotImplementedError(f"{kind} with channels_first")
-            if kind == "Flatten" and not self.has_time:
-                return []
-            self.has_time = kind == "RepeatVector" or (self.has_time and not kind.startswith(("Flatten", "Global")))
-            part = Reshaping(
-                f"{config['name']} mixes or resamples its steps",
-                partial(windows.LAYERS.get(kind, windows.conv), config, weights),
-            )
-            return [part, self.activation(config.get("activation"))]
-        return [self.frame_wise(entry)]
-
-    def frame_wise(self, entry: Entry) -> Layer:
-        kind, config, weights = entry
-        if kind in ("Dense", "Conv1D"):
-            _check_weights(entry, 1 + config.get("use_bias", True), config["units" if kind == "Dense" else "filters"])
-            act = self.activation(config.get("activation"))
-            if kind == "Dense":
-                return Dense(*weights, act=act, dtype="float64")
-            return Conv1d(*weights, dilation=windows.first(config.get("dilation_rate", 1)), act=act, dtype="float64")
-        if kind == "Embedding":
-            _check_weights(entry, 1, config["output_dim"])
-            self.masked |= bool(config.get("mask_zero"))
-            return Embedding(weights[0], mask_zero=config.get("mask_zero", False), dtype="float64")
-        if kind == "Masking":
-            self.masked, value = True, config["mask_value"]
-            return Masking(None if math.isnan(float(value)) else value)
-        if kind == "Activation":
-            return self.activation(config["activation"])
-        if kind in ("LeakyReLU", "ELU"):
-            return Activation(
-                "elu" if kind == "ELU" else "leaky_relu", config.get("negative_slope", config.get("alpha"))
-            )
-        if kind == "ReLU" and config.get("max_value") is None and not config.get("threshold"):
-            return (
-                Activation("leaky_relu", config["negative_slope"])
-                if config.get("negative_slope")
-                else Activation("relu")
-            )
-        if kind not in ("Softmax", "BatchNormalization", "LayerNormalization", "Normalization"):
-            raise NotImplementedError(kind)
-        if (
-            np.ravel(config.get("axis", -1)).tolist() not in ([-1], [1 + self.has_time])
-            or config.get("rms_scaling")
-            or config.get("invert")
-        ):
-            raise NotImplementedError(f"{kind} with this axis, rms_scaling or invert")
-        return Activation("softmax") if kind == "Softmax" else _normalisation(entry)
-
-    def recurrent(self, entry: Entry) -> Layer:
-        kind, config, weights = entry
-        if kind not in RECURRENT or config.get("return_state") or config.get("time_major"):
-            raise NotImplementedError(f"{kind} with return_state or time_major" if kind in RECURRENT else kind)
-        _check_weights(entry, 2 + config.get("use_bias", True), config["units"] * {"LSTM": 4, "GRU": 3}.get(kind, 1))
-        activations = {"act": self.activation(config["activation"])}
-        if kind != "SimpleRNN":
-            activations["gate_act"] = self.activation(config["recurrent_activation"])
-        layer = recurrent_layer(kind, weights, config.get("reset_after", False), **activations)
-        return layer if config["return_sequences"] else Sequential(layer, Last(carry=config.get("stateful", False)))
-
-    def bidirectional(self, config: dict[str, Any], weights: list[Array]) -> Layer:
-        sides, half = [config["layer"], config.get("backward_layer") or config["layer"]], len(weights) // 2
-        if config["merge_mode"] not in MERGES or sides[0]["config"].get("go_backwards"):
-            raise NotImplementedError("Bidirectional with merge_mode=None or go_backwards")
-        forward, backward = (
-            self.recurrent(Entry(side["class_name"], side["config"], part))
-            for side, part in zip(sides, (weights[:half], weights[half:]), strict=True)
-        )
-        self.has_time = sides[0]["config"]["return_sequences"]
-        return Bidirectional(forward, backward, MERGES[config["merge_mode"]])
-
-
-def _is_causal(config: dict[str, Any]) -> bool:
-    plain = (
-        windows.first(config["strides"]) == config.get("groups", 1) == 1
-        and config.get("data_format") != "channels_first"
+def load_keras(path: Path, precision: str, hard_sigmoid_slope: float | None = None) -> Model:
+    file = read_keras(path)
+    version, shape = (
+        Version(file, hard_sigmoid_slope),
+        input_shape(file.model.parts[leaves(file.model.inputs)[0].layer]),
     )
-    return plain and (config["padding"] == "causal" or windows.first(config["kernel_size"]) == 1)
+    with suppress(UnsupportedError):
+        layers = [] if file.misfits else list(Chain(version).layers(file.model))
+        takes_tokens = bool(layers) and isinstance(layers[0], Embedding)
+        if layers and len(shape or ()) <= 3 - takes_tokens:
+            model = Sequential(*layers, dtype=precision, layout="NTS")
+            if shape and not takes_tokens and model.input_size and shape[-1] not in (None, model.input_size):
+                raise ValueError(f"Its input has {shape[-1]} features, but its weights take {model.input_size}.")
+            window = shape[1] if shape and len(shape) == 3 - takes_tokens else None
+            return model.with_metadata({"window": window}) if window else model
+    return KerasSource(file, version).model(precision, "NTS")
 
 
-def _check_weights(entry: Entry, count: int, columns: int) -> None:
-    if len(entry.weights) != count or entry.weights[0].shape[-1:] != (columns,):
-        raise ValueError(
-            f"The config of {entry.config['name']!r} does not fit weights of shapes {[w.shape for w in entry.weights]}."
-        )
+def _port_names(refs: Any, lone: str) -> list[str]:
+    if isinstance(refs, dict) and len(refs) == len(leaves(refs)):
+        return list(refs)
+    counts: Counter[str] = Counter()
+    names = [
+        ref.layer + (f".{counts[ref.layer] - 1}" if counts.update([ref.layer]) or counts[ref.layer] > 1 else "")
+        for ref in leaves(refs)
+    ]
+    return names if len(names) > 1 else [lone]
 
 
-def _normalisation(entry: Entry) -> Layer:
-    kind, config, weights = entry
-    if kind == "Normalization":
-        mean, variance = (np.ravel(v) for v in (weights[:2] or (config["mean"], config["variance"])))
-        scale = 1 / np.maximum(np.sqrt(variance), 1e-7)
-        return Scale(scale, -mean * scale, dtype="float64")
-    weights = list(weights)
-    gain, bias = (weights.pop(0) if config.get(key, True) else None for key in ("scale", "center"))
-    if kind == "BatchNormalization":
-        return batch_norm(
-            1 if gain is None else gain, 0 if bias is None else bias, weights[0], weights[1], config["epsilon"]
-        )
-    if gain is None and bias is None:
-        raise NotImplementedError("LayerNormalization with neither scale nor center")
-    return LayerNorm(np.ones_like(bias) if gain is None else gain, bias, eps=config["epsilon"], dtype="float64")
+def _readers(model: Entry, ref: Ref) -> list[tuple[Entry, bool]]:
+    """The layers that read a tensor, and whether as their mask."""
+    found = []
+    for part in model.parts.values():
+        for arguments, options in part.calls:
+            if part.kind in MODELS and ref in leaves(arguments):
+                found += _readers(part, leaves(part.inputs)[leaves(arguments).index(ref)])
+            elif ref in leaves([arguments, options.get("mask")]):
+                found.append((part, ref not in leaves(arguments)))
+    return found
+
+
+def _input(model: Entry, ref: Ref, name: str, clock: int) -> Input:
+    """Any choice of time axis gives Keras's result at the file's own shape. It says only which other shapes work."""
+    shape, readers = input_shape(model.parts[ref.layer]), _readers(model, ref)
+    if shape is None:
+        raise ValueError("It does not state the shape of its input.")
+    free = [axis for axis, size in enumerate(shape) if axis and size is None]
+    if len(free) > 1:
+        raise ValueError(f"Its input has shape {tuple(shape)}, in which more than time is left open.")
+    has_steps = any(is_mask or (part.kind == "Embedding" and shape[1:] > [1]) for part, is_mask in readers if not free)
+    is_turned = any(
+        "1D" in part.kind and part.config.get("data_format") == "channels_first" and not RECURRENT.fullmatch(part.kind)
+        for part, _ in readers
+    )
+    time = free[0] if free else 1 + is_turned if len(shape) > 2 or has_steps else None
+    dtype = str(model.parts[ref.layer].config.get("dtype"))
+    sizes = (1, *(size or 0 for size in shape[1:]))
+    return Input(name, sizes, np.dtype(dtype) if dtype.startswith(("int", "uint", "bool")) else FLOAT32, time, 0, clock)
+
+
+class KerasSource(Source):
+    def __init__(self, file: KerasFile, version: Version) -> None:
+        self.file, self.version, model = file, version, file.model
+        named = zip(leaves(model.inputs), _port_names(model.inputs, "x"), strict=True)
+        inputs = [_input(model, ref, name, clock) for clock, (ref, name) in enumerate(named)]
+        if all(port.time_axis is None for port in inputs):
+            inputs = [Input(port.name, port.shape[1:], port.dtype) for port in inputs]
+        super().__init__(inputs)
+
+    def run(self, inputs: dict[str, Tensor]) -> Mapping[str, Operand]:
+        network, model = Network(self.version), self.file.model
+        signals = [Signal(x if self.sequences else expand_dims(x, 0)) for x in inputs.values()]
+        try:
+            with network.listing_all():
+                results = network.run(model, signals, "")
+        except ValueError as error:
+            if isinstance(error, UnsupportedError) or not self.file.misfits:
+                raise
+        if self.file.misfits:
+            raise ValueError(f"The config of {self.file.misfits} does not fit the number of weights in the file.")
+        ys = [signal.value if self.sequences else squeeze(signal.value, 0) for signal in results]
+        return dict(zip(_port_names(model.outputs, "y"), ys, strict=True))

@@ -1,58 +1,86 @@
 """ONNX's convolutions and pools: their padding rules, as windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from rnnstream.formats.onnx.call import Call, UnsupportedError
-from rnnstream.tracing import windows
-from rnnstream.tracing.tracer import Tensor
-from rnnstream.tracing.windows import Window
+from rnnstream.tracing import sizes, windows
+from rnnstream.tracing.constants import weights_in
+from rnnstream.tracing.tracer import UnsupportedError
+from rnnstream.tracing.windows import Sliding
 
 
-def _axes(call: Call, kernel: Sequence[int]) -> Iterator[tuple[int, int, int, int, int, int]]:
-    """For each spatial axis: size, taps, stride, dilation, and the padding that `pads` puts before and after."""
-    space, mode = len(kernel), call.get("auto_pad", "NOTSET")
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise UnsupportedError(f"auto_pad {mode!r}")
-    strides, dilations = call.get("strides", [1] * space), call.get("dilations", [1] * space)
-    pads = call.get("pads", [0] * 2 * space)
-    if list(kernel) != call.get("kernel_shape", list(kernel)) or min(*kernel, *strides, *dilations) < 1:
+def _windows(
+    kernel: Sequence[int],
+    *,
+    auto_pad: str = "NOTSET",
+    kernel_shape: list[int] | None = None,
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
+    pads: list[int] | None = None,
+) -> list[Sliding]:
+    """With the padding that `pads` gives."""
+    space = len(kernel)
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise UnsupportedError(f"auto_pad {auto_pad!r}")
+    strides, dilations, pads = strides or [1] * space, dilations or [1] * space, pads or [0] * 2 * space
+    if kernel_shape not in (None, list(kernel)) or min(*kernel, *strides, *dilations) < 1:
         raise ValueError("its kernel, strides or dilations are impossible")
-    return zip(call.arguments[0].shape[2:], kernel, strides, dilations, pads[:space], pads[space:], strict=True)
+    return [Sliding(*axis) for axis in zip(kernel, strides, dilations, pads[:space], pads[space:], strict=True)]
 
 
-def _padded_axes(call: Call, kernel: Sequence[int]) -> list[tuple[int, int, int, int, int, int]]:
-    mode = call.get("auto_pad", "NOTSET")
-    if not mode.startswith("SAME"):
-        return list(_axes(call, kernel))
-    return [(*axis[:4], *windows.same_padding(*axis[:4], mode == "SAME_LOWER")) for axis in _axes(call, kernel)]
+def _padded_windows(x: Any, kernel: Sequence[int], **geometry: Any) -> list[Sliding]:
+    mode, axes = geometry.get("auto_pad", ""), zip(_windows(kernel, **geometry), x.shape[2:], strict=True)
+    return [window.same(size, mode == "SAME_LOWER") if mode.startswith("SAME") else window for window, size in axes]
 
 
-def conv(call: Call) -> Tensor:
-    w = call.weights(1)
-    shape = [windows.sliding(*axis) for axis in _padded_axes(call, w.shape[2:])]
-    return windows.convolve(call.tracer, call.tensor(), w, call.weights(2), shape, call.get("group", 1))
+def conv(x: Any, w: Any, bias: Any = None, *, group: int = 1, **geometry: Any) -> Any:
+    return windows.convolve(x, weights_in(w), weights_in(bias), _padded_windows(x, w.shape[2:], **geometry), group)
 
 
-def conv_transpose(call: Call) -> Tensor:
-    w, mode, shape = call.weights(1), call.get("auto_pad", "NOTSET"), []
-    extras, wanted = call.get("output_padding", [0] * (w.ndim - 2)), call.get("output_shape", [])[2 - w.ndim :]
-    for axis, (size, taps, stride, dilation, before, after) in enumerate(_axes(call, w.shape[2:])):
-        full = (size - 1) * stride + (taps - 1) * dilation + 1 + extras[axis]
-        outputs = wanted[axis] if wanted else size * stride if mode.startswith("SAME") else full - before - after
-        if wanted or mode.startswith("SAME"):
-            total = max(full - outputs, 0)
-            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        shape.append(Window(taps, outputs, stride, dilation, before))
-    return windows.convolve_transposed(call.tracer, call.tensor(), w, call.weights(2), shape, call.get("group", 1))
+def conv_transpose(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    group: int = 1,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    **geometry: Any,
+) -> Any:
+    mode, cropped = geometry.get("auto_pad", ""), []
+    for axis, window in enumerate(_windows(w.shape[2:], **geometry), 2 - w.ndim):
+        extra = output_padding[axis] if output_padding else 0
+        if output_shape or mode.startswith("SAME"):
+            wanted = output_shape[axis] if output_shape else x.shape[axis] * window.stride
+            total = sizes.as_int((x.shape[axis] - 1) * window.stride + window.span + extra - wanted)
+            before = (max(total, 0) + (mode != "SAME_UPPER")) // 2
+            window = window._replace(before=before, after=total - before)
+        cropped.append(window._replace(after=window.after - extra))
+    return windows.convolve_transposed(x, weights_in(w), weights_in(bias), cropped, group)
 
 
-def pool(average: bool, call: Call) -> Tensor:
-    call.one_output("its Indices output")
-    axes = _padded_axes(call, call.get("kernel_shape"))
-    ceil = bool(call.get("ceil_mode")) and call.get("auto_pad", "NOTSET") == "NOTSET"
-    counted = [
-        (-before, size + after) if call.get("count_include_pad") else (0, size) for size, *_, before, after in axes
-    ]
-    return windows.pool(
-        call.tracer, call.tensor(), [windows.sliding(*axis, ceil) for axis in axes], counted if average else None
-    )
+def _pooling(x: Any, kernel: list[int], ceil_mode: int, **geometry: Any) -> tuple[list[Sliding], list[Sliding]]:
+    """The windows as padded, and with the overhang of `ceil_mode` too."""
+    padded = _padded_windows(x, kernel, **geometry)
+    if not ceil_mode or geometry.get("auto_pad", "NOTSET") != "NOTSET":
+        return padded, padded
+    return padded, [window.rounded_up(size) for window, size in zip(padded, x.shape[2:], strict=True)]
+
+
+def max_pool(x: Any, *, kernel_shape: list[int], ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
+    return windows.max_pool(x, _pooling(x, kernel_shape, ceil_mode, **geometry)[1])
+
+
+def average_pool(
+    x: Any, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
+) -> Any:
+    padded, whole = _pooling(x, kernel_shape, ceil_mode, **geometry)
+    return windows.average_pool(x, whole, [(w.before, w.after) for w in padded] if count_include_pad else None)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "MaxPool": max_pool,
+    "AveragePool": average_pool,
+}

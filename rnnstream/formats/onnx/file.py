@@ -1,129 +1,161 @@
-"""Reads an ONNX file within the limits, and answers questions about its graph."""
+"""Reads an ONNX file, within the limits, into plain objects."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, NodeProto, TensorProto, external_data_helper, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from rnnstream.common.arrays import Array
+from rnnstream.common.arrays import FLOAT32, Array
 from rnnstream.common.limits import DEEPEST_NESTING, LARGEST_WEIGHT, MOST_ELEMENTS, MOST_NODES, check_limit
+from rnnstream.formats.signature import Declared
 
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
 STANDARD = ("", "ai.onnx")
-FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+class Node(NamedTuple):
+    op: str  # after its domain, if that is not the standard one
+    label: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    reads: list[str]  # its inputs, and what its bodies read
+
+    @property
+    def bodies(self) -> list["Body"]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
 
 
-def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[GraphProto]:
-    check_limit("The nesting of subgraphs", depth, DEEPEST_NESTING)
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from all_graphs(inner, depth + 1)
+class Body(NamedTuple):
+    """A graph or subgraph, with only the nodes that its outputs need."""
+
+    inputs: dict[str, Declared]
+    outputs: list[str]
+    nodes: list[Node]
+    initializers: dict[str, Array]
+
+    @property
+    def reads(self) -> list[str]:
+        return [*(name for node in self.nodes for name in node.reads), *self.outputs]
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.all_nodes()
+            yield node
 
 
-def reads(node: NodeProto) -> list[str]:
-    """The names that a node reads, itself or in its subgraphs."""
-    inner = [
-        name for g in subgraphs(node) for name in (*(r for n in g.node for r in reads(n)), *(o.name for o in g.output))
-    ]
-    return [name for name in (*node.input, *inner) if name]
+class OnnxFile(NamedTuple):
+    body: Body
+    opset: int
+    metadata: dict[str, str]
 
 
-def live_nodes(graph: GraphProto) -> list[NodeProto]:
-    wanted, kept = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
-        if not wanted.isdisjoint(node.output):
-            wanted.update(reads(node))
-            kept.append(node)
-    return kept[::-1]
+def dtype_for(code: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
-def label(node: NodeProto) -> str:
-    return f"{node.op_type} {node.name or next(filter(None, node.output), '')!r}"
-
-
-def attributes(node: NodeProto) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        return (
-            value.decode()
-            if isinstance(value, bytes)
-            else list(map(plain, value))
-            if isinstance(value, list)
-            else value
-        )
-
-    return {attribute.name: plain(helper.get_attribute_value(attribute)) for attribute in node.attribute}
-
-
-def to_array(tensor: TensorProto) -> Array:
-    array = numpy_helper.to_array(tensor)
-    return array.astype(np.float32) if tensor.data_type == TensorProto.BFLOAT16 else array
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD]
-    if not versions or not OLDEST_OPSET <= versions[0] <= onnx.defs.onnx_opset_version():
-        raise ValueError(f"Its opset is {versions}; {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported.")
-    return int(versions[0])
-
-
-def _inlined_size(nodes: Any, functions: dict[tuple[str, str], Any], depth: int = 0) -> int:
-    check_limit("The nesting of functions", depth, DEEPEST_NESTING)
-    size = 0
-    for node in nodes:
-        bodies = [body.node for body in (*subgraphs(node), functions.get((node.domain, node.op_type))) if body]
-        size += 1 + sum(_inlined_size(body, functions, depth + 1) for body in bodies)
-        check_limit("The number of nodes", size, MOST_NODES)
-    return size
-
-
-def read_model(path: Path) -> onnx.ModelProto:
+def read_file(path: Path) -> OnnxFile:
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         raise ValueError("It is not an ONNX model, or it is cut short.") from None
     if not model.graph.output:
         raise ValueError("It is not an ONNX model with outputs.")
-    opset_of(model)
-    _inlined_size(model.graph.node, {(function.domain, function.name): function for function in model.functions})
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD]
+    if not versions or not OLDEST_OPSET <= versions[0] <= onnx.defs.onnx_opset_version():
+        raise ValueError(f"Its opset is {versions}; {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()} are supported.")
     if model.functions:
         from onnx.inliner import inline_local_functions
 
+        _inlined_size(model.graph.node, {(function.domain, function.name): function for function in model.functions})
         model = inline_local_functions(model)
-    graphs = list(all_graphs(model.graph))
-    held = [attribute for graph in graphs for node in graph.node for attribute in node.attribute]
-    if any(graph.sparse_initializer for graph in graphs) or any(a.HasField("sparse_tensor") for a in held):
-        raise ValueError("Sparse constants are not supported.")
-    tensors = [t for graph in graphs for t in graph.initializer] + [a.t for a in held if a.HasField("t")]
-    sizes = [math.prod(map(abs, tensor.dims)) for tensor in tensors]
-    check_limit("The size of a constant", max(sizes, default=0), LARGEST_WEIGHT)
-    check_limit("The size of all constants", sum(sizes), MOST_ELEMENTS)
-    for tensor, size in zip(tensors, sizes, strict=True):
-        if external_data_helper.uses_external_data(tensor):
-            _load_external_data(tensor, size, path.parent)
-    return model
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return OnnxFile(_Reader(path.parent).body(model.graph, 0), int(versions[0]), metadata)
 
 
-def _load_external_data(tensor: TensorProto, size: int, folder: Path) -> None:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, length = entries.get("location", ""), size * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    source = (folder / location).resolve()
-    if not source.is_relative_to(folder.resolve()):
-        raise ValueError(f"Its weights are in {location!r}, outside its folder.")
-    if not source.is_file():
-        raise ValueError(f"Its weights are in {location!r}, which must lie beside it.")
-    offset = int(entries.get("offset", 0))
-    if int(entries.get("length", length)) != length or not 0 <= offset <= source.stat().st_size - length:
-        raise ValueError(f"{location!r} is cut short, or does not belong to it.")
-    with source.open("rb") as file:
-        file.seek(offset)
-        tensor.raw_data, tensor.data_location = file.read(length), TensorProto.DEFAULT
+def _inlined_size(nodes: Any, functions: Mapping[tuple[str, str], Any], depth: int = 0) -> int:
+    check_limit("The nesting of functions", depth, DEEPEST_NESTING)
+    size = 0
+    for node in nodes:
+        bodies = [*(a.g for a in node.attribute if a.HasField("g")), functions.get((node.domain, node.op_type))]
+        size += 1 + sum(_inlined_size(body.node, functions, depth + 1) for body in bodies if body)
+        check_limit("The number of nodes", size, MOST_NODES)
+    return size
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    tensor = value.type.tensor_type
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else dim.dim_param for dim in tensor.shape.dim)
+    dtype = dtype_for(tensor.elem_type) if tensor.elem_type else None
+    return Declared(dtype, shape if tensor.HasField("shape") else None)
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.nodes, self.elements = folder.resolve(), 0, 0
+
+    def body(self, graph: onnx.GraphProto, depth: int) -> Body:
+        self.nodes += len(graph.node)
+        check_limit("The number of nodes", self.nodes, MOST_NODES)
+        check_limit("The nesting of subgraphs", depth, DEEPEST_NESTING)
+        if graph.sparse_initializer:
+            raise ValueError("Sparse constants are not supported.")
+        outputs, nodes = [output.name for output in graph.output], []
+        wanted = set(outputs)
+        for proto in reversed(graph.node):
+            if not wanted.isdisjoint(proto.output):
+                nodes.append(self.node(proto, depth))
+                wanted.update(nodes[-1].reads)
+        initializers = {tensor.name: self.array(tensor) for tensor in graph.initializer if tensor.name in wanted}
+        return Body({value.name: _declared(value) for value in graph.input}, outputs, nodes[::-1], initializers)
+
+    def node(self, proto: onnx.NodeProto, depth: int) -> Node:
+        op = proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}"
+        inputs, outputs = list(proto.input), list(proto.output)
+        attributes = {attribute.name: self.attribute(attribute, depth) for attribute in proto.attribute}
+        node = Node(op, f"{proto.op_type} {proto.name or max(outputs, key=bool)!r}", inputs, outputs, attributes, [])
+        node.reads.extend([*filter(None, inputs), *(name for body in node.bodies for name in body.reads)])
+        return node
+
+    def attribute(self, attribute: AttributeProto, depth: int) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self.body(attribute.g, depth + 1)
+            case AttributeProto.TENSOR:
+                return self.array(attribute.t)
+            case AttributeProto.STRING:
+                return attribute.s.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in attribute.strings]
+            case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS:
+                return helper.get_attribute_value(attribute)
+        raise ValueError(f"The attribute {attribute.name!r} is sparse, or of another type that is not supported.")
+
+    def array(self, tensor: TensorProto) -> Array:
+        size = math.prod(map(abs, tensor.dims))
+        self.elements += size
+        check_limit("The size of a constant", size, LARGEST_WEIGHT)
+        check_limit("The size of all constants", self.elements, MOST_ELEMENTS)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            array = self.external(tensor, size)
+        else:
+            array = numpy_helper.to_array(tensor)
+        return array.astype(FLOAT32) if tensor.data_type in (TensorProto.FLOAT16, TensorProto.BFLOAT16) else array
+
+    def external(self, tensor: TensorProto, size: int) -> Array:
+        entries, dtype = {entry.key: entry.value for entry in tensor.external_data}, dtype_for(tensor.data_type)
+        location, offset, length = entries.get("location", ""), int(entries.get("offset", 0)), size * dtype.itemsize
+        source = (self.folder / location).resolve()
+        if not source.is_relative_to(self.folder):
+            raise ValueError(f"Its weights are in {location!r}, outside its folder.")
+        if not source.is_file():
+            raise ValueError(f"Its weights are in {location!r}, which must lie beside it.")
+        if int(entries.get("length", length)) != length or not 0 <= offset <= source.stat().st_size - length:
+            raise ValueError(f"{location!r} is cut short, or does not belong to it.")
+        return np.fromfile(source, dtype, size, offset=offset).reshape(tensor.dims)

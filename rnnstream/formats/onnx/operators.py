@@ -1,253 +1,205 @@
-"""The ONNX operators that compute, as traced operations."""
+"""The table of ONNX operators. Each takes a node's inputs by position and its attributes by name.
 
-import functools
-import math
+An attribute that an operator has no parameter for is refused, so none is ignored.
+"""
+
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
-from rnnstream.formats.onnx.call import Call, UnsupportedError
-from rnnstream.formats.onnx.convolutions import conv, conv_transpose, pool
-from rnnstream.formats.onnx.file import FLOATS
-from rnnstream.formats.onnx.recurrent import recurrent
-from rnnstream.graph.frame import Formula
-from rnnstream.tracing import arithmetic
-from rnnstream.tracing.arithmetic import along_axes, apply
-from rnnstream.tracing.tracer import Operand, Tensor
-
-# Our function for each operator of one operand, with the defaults of its alpha and beta.
-UNARY = {
-    **{
-        op: Formula(op.lower())
-        for op in ("Sqrt", "Abs", "Exp", "Log", "Sigmoid", "Tanh", "Relu", "Softplus", "Softsign")
-    },
-    "Neg": Formula("affine", -1),
-    "HardSigmoid": Formula("hard_sigmoid", 0.2, 0.5),
-    "LeakyRelu": Formula("leaky_relu", 0.01),
-    "ThresholdedRelu": Formula("threshold_relu", 1),
-    "Elu": Formula("elu", 1),
-}
-BINARY = {op: op.lower() for op in ("Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "PRelu")} | {"Sum": "add"}
+from rnnstream.formats.onnx import convolutions, layout, recurrent
+from rnnstream.formats.onnx.file import dtype_for
+from rnnstream.graph.functions import Formula
+from rnnstream.tracing import formulas, norms, products, reductions
+from rnnstream.tracing.constants import dims_in, fixed, number_in
+from rnnstream.tracing.elementwise import (
+    add,
+    apply,
+    astype,
+    divide,
+    is_integer,
+    logical_not,
+    multiply,
+    negative,
+    remainder,
+    truncating_divide,
+    where,
+)
+from rnnstream.tracing.indexing import arange
+from rnnstream.tracing.layout import broadcast_to, dtype_of, expand_dims, moveaxis, reshape, swapaxes
+from rnnstream.tracing.tracer import UnsupportedError
 
 
-def is_integer(operand: Operand) -> bool:
-    return operand.integer if isinstance(operand, Tensor) else operand.dtype.kind in "iub"
+def like(y: Any, x: Any) -> Any:
+    """ONNX keeps integers as integers where NumPy would go on in floats."""
+    return astype(y, dtype_of(x)) if is_integer(x) else y
 
 
-def unary(formula: Formula, call: Call) -> Tensor:
-    formula = Formula(formula.name, call.get("alpha", formula.alpha), call.get("beta", formula.beta))
-    return Tensor(apply(call.tracer, formula, call.tensor()).addresses, call.tensor().integer)
+def cast(x: Any, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    """The last two concern only the 8-bit floats, which `astype` refuses."""
+    return astype(x, dtype_for(to))
 
 
-def binary(function: str, call: Call) -> Tensor:
-    result = functools.reduce(lambda a, b: apply(call.tracer, function, a, b), call.arguments)
-    integer = is_integer(call.arguments[0])
-    if integer and function in ("div", "pow"):
-        result = apply(call.tracer, "truncate", result)
-    return Tensor(result.addresses, integer)
-
-
-def clip(call: Call) -> Tensor:
-    x = call.tensor()
-    for function, bound in (("max", call.get("min", call.optional(1))), ("min", call.get("max", call.optional(2)))):
-        if bound is not None:
-            x = apply(call.tracer, function, x, bound if isinstance(bound, Tensor) else np.asarray(bound))
-    return Tensor(x.addresses, call.tensor().integer)
-
-
-def cast(call: Call) -> Tensor:
-    x, target = call.tensor(), call.get("to")
-    if target in FLOATS or (target is None and not is_integer(call.arguments[1])):
-        return Tensor(x.addresses)
-    if target == TensorProto.BOOL:
-        return Tensor(apply(call.tracer, "not_equal", x, np.zeros(())).addresses, True)
-    if target not in (TensorProto.INT32, TensorProto.INT64):
-        raise UnsupportedError("a target that is no float, int32, int64 or bool")
-    return x if x.integer else Tensor(apply(call.tracer, "truncate", x).addresses, True)
-
-
-def dropout(call: Call) -> list[Any]:
-    if call.constant(2, False):
+def dropout(x: Any, ratio: Any = None, training_mode: Any = None, *, seed: int = 0) -> tuple[Any, Any]:
+    if training_mode is not None and number_in(training_mode):
         raise UnsupportedError("training_mode")
-    return [call.tensor(), np.ones(call.tensor().shape, bool)]
+    return x, broadcast_to(np.ones((), bool), x.shape)
 
 
-def scatter(call: Call) -> Tensor:
-    data, reduction = call.tensor().addresses.copy(), call.get("reduction", "none")
-    places = np.arange(data.size).reshape(data.shape)[tuple(np.moveaxis(call.constant(1), -1, 0))]
-    if places.shape != call.arguments[2].shape or reduction not in ("none", "add", "mul", "min", "max", "mean"):
-        raise ValueError("its updates or its reduction are impossible")
-    places, updates = places.reshape(-1), call.tensor(2).addresses.reshape(-1)
-    if reduction == "none":
-        data.flat[places] = updates
-        return Tensor(data, call.tensor().integer)
-    if reduction == "mean" and call.tensor().integer:
-        raise UnsupportedError("a mean of integers")
-    counts = np.bincount(places, minlength=data.size).reshape(data.shape) + 1.0
-    while len(places):
-        # One update for each place at a time.
-        distinct, first = np.unique(places, return_index=True)
-        operands = Tensor(data.flat[distinct]), Tensor(updates[first])
-        data.flat[distinct] = apply(call.tracer, reduction.replace("mean", "add"), *operands).addresses
-        places, updates = np.delete(places, first), np.delete(updates, first)
-    return (
-        apply(call.tracer, "div", Tensor(data), counts) if reduction == "mean" else Tensor(data, call.tensor().integer)
-    )
+def is_inf(x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    ends = (np.inf if detect_positive else np.nan, -np.inf if detect_negative else np.nan)
+    return formulas.logical_or(*(apply("equal", x, end) for end in ends))
 
 
-def pad(call: Call) -> Tensor:
-    x, mode = call.tensor().addresses, call.get("mode", "constant")
-    axes, amounts = call.axes(call.constant(3, range(x.ndim))), np.zeros((x.ndim, 2), int)
-    amounts[axes] = np.reshape(call.get("pads", call.constant(1)), (2, -1)).T
-    x = x[
-        tuple(
-            slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in zip(x.shape, amounts, strict=True)
-        )
-    ]
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise UnsupportedError(f"mode {mode!r}")
-    fill = call.optional(2)
-    fill = call.tracer.lift(np.asarray(call.get("value", 0.0)) if fill is None or not math.prod(fill.shape) else fill)
-    options = {"constant_values": fill.item()} if mode == "constant" else {}
-    return Tensor(np.pad(x, np.maximum(amounts, 0), mode, **options), call.tensor().integer)
+def gemm(a: Any, b: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0) -> Any:
+    y = products.matmul(swapaxes(a, -1, -2) if transA else a, swapaxes(b, -1, -2) if transB else b)
+    y = y if alpha == 1 else multiply(y, alpha)
+    return y if c is None or not beta else add(y, c if beta == 1 else multiply(c, beta))
 
 
-def gather(call: Call) -> Tensor:
-    (axis,) = call.axes(call.get("axis", 0))
-    indices = call.tensor(1)
-    rows = arithmetic.look_up(call.tracer, np.moveaxis(call.constant(0), axis, 0), indices, wraps=True)
-    count = len(indices.shape)
-    return Tensor(np.moveaxis(rows.addresses, range(count), range(axis, axis + count)), rows.integer)
+def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    count, (off, on) = int(number_in(depth)), fixed(values)
+    chosen = expand_dims(astype(indices, np.dtype(np.int64)), -1)
+    is_on = formulas.logical_or(*(apply("equal", chosen, np.arange(count) - wrap) for wrap in (0, count)))
+    return moveaxis(where(is_on, on, off), -1, axis)
 
 
-def gemm(call: Call) -> Tensor:
-    k, n, *rows = range(len(call.arguments[0].shape) + 1)
-    left = [*rows[:-1], k, *rows[-1:]] if call.get("transA") else [*rows, k]
-    y = arithmetic.einsum(call.tracer, call.arguments[:2], [left, [n, k] if call.get("transB") else [k, n]], [*rows, n])
-    y, c, beta = (
-        apply(call.tracer, Formula("affine", call.get("alpha", 1.0)), y),
-        call.optional(2),
-        call.get("beta", 1.0),
-    )
-    if c is None or not beta:
-        return y
-    return apply(
-        call.tracer,
-        "add",
-        y,
-        apply(call.tracer, Formula("affine", beta), c) if isinstance(c, Tensor) else np.asarray(beta * c),
-    )
+def trilu(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
+    rows, columns = add(expand_dims(arange(0, x.shape[-2]), 1), number_in(k)), arange(0, x.shape[-1])
+    return where(apply("less_equal", *((rows, columns) if upper else (columns, rows))), x, 0)
 
 
-def einsum(call: Call) -> Tensor:
-    if len(call.arguments) > 2:
-        raise UnsupportedError("more than two operands")
-    inputs, arrow, output = call.get("equation").replace(" ", "").partition("->")
-    terms, letters = inputs.split(","), sorted(set(filter(str.isalpha, inputs)))
-    hidden = [len(x.shape) - len(term.replace("...", "")) for x, term in zip(call.arguments, terms, strict=True)]
-    if not arrow:
-        output = "..." + "".join(letter for letter in letters if inputs.count(letter) == 1)
+def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def operator(x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        chosen = [] if axes is None else dims_in(axes)
+        return like(function(x, chosen if chosen or noop_with_empty_axes else None, bool(keepdims)), x)
 
-    def labels(term: str, count: int) -> list[int]:
-        head, dots, tail = term.partition("...")
-        middle = range(len(letters) + max(hidden) - count, len(letters) + max(hidden)) if dots else ()
-        return [*map(letters.index, head), *middle, *map(letters.index, tail)]
-
-    return arithmetic.einsum(call.tracer, call.arguments, list(map(labels, terms, hidden)), labels(output, max(hidden)))
+    return operator
 
 
-def reduce(op: str, call: Call) -> Tensor:
-    x, axes = call.tensor(), call.axes(call.get("axes", call.constant(1, [])))
-    if op.startswith("Global"):
-        axes = list(range(2, len(x.shape)))
-    elif not axes and not call.get("noop_with_empty_axes"):
-        axes = list(range(len(x.shape)))
-    if op == "ReduceMin":
-        x = apply(call.tracer, UNARY["Neg"], x)
-    reduction = (
-        "largest" if "Max" in op or "Min" in op else "sum_squares" if op in ("ReduceL2", "ReduceSumSquare") else "sum"
-    )
-    scale = 1 / max(math.prod(x.shape[axis] for axis in axes), 1) if "Mean" in op or "Average" in op else 1.0
-    if call.tensor().integer and (scale != 1 or op == "ReduceL2"):
-        raise UnsupportedError("integers")
-    y = arithmetic.reduce(call.tracer, reduction, x, axes, scale)
-    if op in ("ReduceMin", "ReduceL2"):
-        y = apply(call.tracer, UNARY["Neg" if op == "ReduceMin" else "Sqrt"], y)
-    return Tensor(np.expand_dims(y.addresses, axes) if call.get("keepdims", 1) else y.addresses, call.tensor().integer)
+def arg_max(x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+    return reductions.argmax(x, axis, bool(keepdims), bool(select_last_index))
 
 
-def softmax(logarithm: bool, call: Call) -> Tensor:
-    # Before opset 13 it spans all the axes from `axis` on.
-    x, (axis,) = call.tensor(), call.axes(call.get("axis", -1 if call.opset >= 13 else 1))
-    axes = [axis] if call.opset >= 13 else list(range(axis, len(x.shape)))
-    return along_axes(call.tracer, "softmax", x, axes, logarithm=logarithm)
+def hardmax(x: Any, *, axis: int = -1) -> Any:
+    return one_hot(reductions.argmax(x, axis), x.shape[axis], np.array([0, 1], np.float32), axis=axis)
 
 
-def per_channel(call: Call, values: Any) -> Any:
-    return values.reshape(-1, *[1] * (len(call.arguments[0].shape) - 2))
+def axes_from(x: Any, axis: int) -> range:
+    return range(np.lib.array_utils.normalize_axis_index(axis, x.ndim), x.ndim)
 
 
-def batch_normalization(call: Call) -> Tensor:
-    call.one_output("training outputs")
-    if call.get("training_mode"):
+def batch_normalization(
+    x: Any, *parameters: Any, epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0
+) -> Any:
+    if training_mode:
         raise UnsupportedError("training_mode")
-    gain, bias, mean, variance = (per_channel(call, call.weights(index).astype(float)) for index in range(1, 5))
-    gain = gain / np.sqrt(variance + call.get("epsilon", 1e-5))
-    return apply(call.tracer, "add", apply(call.tracer, "mul", call.tensor(), gain), bias - mean * gain)
+    return norms.batch_norm(x, 1, *parameters, epsilon=epsilon)
 
 
-def instance_normalization(call: Call) -> Tensor:
-    x = call.tensor()
-    y = along_axes(call.tracer, "standardise", x, range(2, len(x.shape)), epsilon=call.get("epsilon", 1e-5))
-    y = apply(call.tracer, "mul", y, per_channel(call, call.weights(1)))
-    return apply(call.tracer, "add", y, per_channel(call, call.weights(2)))
+def layer_normalization(
+    x: Any, gain: Any, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> tuple[Any, ...]:
+    axes = axes_from(x, axis)
+    y = norms.scaled(reductions.standardise(x, axes, epsilon), gain, bias)
+    return y, reductions.mean(x, axes, True), divide(1, apply("sqrt", add(reductions.var(x, axes, True), epsilon)))
 
 
-def layer_normalization(call: Call) -> list[Tensor]:
-    tracer, x, epsilon = call.tracer, call.tensor(), call.get("epsilon", 1e-5)
-    axes = list(range(call.axes(call.get("axis", -1))[0], len(x.shape)))
-    y = apply(tracer, "mul", along_axes(tracer, "standardise", x, axes, epsilon=epsilon), call.arguments[1])
-    results = [y if call.optional(2) is None else apply(tracer, "add", y, call.arguments[2])]
-    if any(call.outputs[1:]):
-
-        def mean(reduction: str, x: Tensor) -> Tensor:
-            total = arithmetic.reduce(tracer, reduction, x, axes, 1 / math.prod(x.shape[axes[0] :]))
-            return Tensor(np.expand_dims(total.addresses, axes))
-
-        results.append(mean("sum", x))
-        variance = apply(
-            tracer, Formula("affine", 1, epsilon), mean("sum_squares", apply(tracer, "sub", x, results[1]))
-        )
-        results.append(apply(tracer, "div", np.ones(()), apply(tracer, "sqrt", variance)))
-    return results
+def lp_normalization(x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    norm = norms.norm(x, p, axis, True)
+    return apply("keep", divide(x, norm), norm)
 
 
-REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
-OPERATORS: dict[str, Callable[[Call], Any]] = {
-    **{op: functools.partial(unary, formula) for op, formula in UNARY.items()},
-    **{op: functools.partial(binary, function) for op, function in BINARY.items()},
-    **{op: functools.partial(reduce, op) for op in (*REDUCTIONS, "GlobalAveragePool", "GlobalMaxPool")},
-    **{op: functools.partial(recurrent, op.lower()) for op in ("LSTM", "GRU", "RNN")},
-    "Reciprocal": lambda call: apply(call.tracer, "div", np.ones(()), call.tensor()),
-    "Clip": clip,
+def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: reduce(function, operands)
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x: function(x)
+
+
+_KERNELS = "Abs Cos Erf Exp Floor Log Relu Round Sigmoid Sign Sin Softplus Softsign Sqrt Tanh"
+_BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "PRelu": "prelu"}
+_BINARY |= {"Equal": "equal", "Less": "less", "LessOrEqual": "less_equal"}
+_FORMULAS = {"Acos": "arccos", "Acosh": "arccosh", "Asin": "arcsin", "Asinh": "arcsinh", "Atanh": "arctanh"}
+_FORMULAS |= {"HardSwish": "hard_swish", "And": "logical_and", "Or": "logical_or", "Xor": "logical_xor"}
+_FORMULAS |= {op: op.lower() for op in ("Ceil", "Cosh", "Sinh", "Tan", "Mish", "IsNaN")}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **layout.OPERATORS,
+    **convolutions.OPERATORS,
+    **recurrent.OPERATORS,
+    **{op: _plain(partial(apply, op.lower())) for op in _KERNELS.split()},
+    **{op: partial(lambda name, a, b: apply(name, a, b), name) for op, name in _BINARY.items()},
+    **{op: getattr(formulas, name) for op, name in _FORMULAS.items()},
+    "Neg": negative,
+    "Not": logical_not,
+    "Reciprocal": lambda x: divide(1, x),
+    "Atan": lambda x: apply("atan2", x, 1),
+    "IsInf": is_inf,
+    "Elu": lambda x, *, alpha=1.0: apply(Formula("elu", alpha), x),
+    "Celu": lambda x, *, alpha=1.0: formulas.celu(x, alpha),
+    "Selu": lambda x, *, alpha=formulas.SELU[0], gamma=formulas.SELU[1]: formulas.selu(x, alpha, gamma),
+    "Gelu": lambda x, *, approximate="none": formulas.gelu(x, {"none": False, "tanh": True}[approximate]),
+    "Swish": lambda x, *, alpha=1.0: multiply(x, apply("sigmoid", multiply(x, alpha))),
+    "LeakyRelu": lambda x, *, alpha=0.01: apply(Formula("leaky_relu", alpha), x),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: apply(Formula("threshold_relu", alpha), x),
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: apply(Formula("hard_sigmoid", alpha, beta), x),
+    "Shrink": lambda x, *, lambd=0.5, bias=0.0: like(formulas.shrink(x, lambd, bias), x),
+    "Div": lambda a, b: truncating_divide(a, b) if is_integer(a) else divide(a, b),
+    "Mod": lambda a, b, *, fmod=0: apply("fmod", a, b) if fmod else remainder(a, b),
+    "Pow": lambda a, b: like(apply("pow", a, b), a),
+    "Greater": lambda a, b: apply("less", b, a),
+    "GreaterOrEqual": lambda a, b: apply("less_equal", b, a),
+    "Sum": _variadic(add),
+    "Min": _variadic(partial(apply, "min")),
+    "Max": _variadic(partial(apply, "max")),
+    "Mean": lambda *operands: divide(reduce(add, operands), len(operands)),
+    "Where": where,
+    "Clip": lambda x, min=None, max=None: formulas.clip(x, min, max),
     "Cast": cast,
-    "CastLike": cast,
+    "CastLike": lambda x, other, *, saturate=1, round_mode="up": astype(x, dtype_of(other)),
     "Dropout": dropout,
-    "Pad": pad,
-    "Gather": gather,
-    "ScatterND": scatter,
-    "MatMul": lambda call: arithmetic.matmul(call.tracer, *call.arguments),
+    "OneHot": one_hot,
+    "Trilu": trilu,
+    "MatMul": products.matmul,
     "Gemm": gemm,
-    "Einsum": einsum,
-    "Conv": conv,
-    "ConvTranspose": conv_transpose,
-    "MaxPool": functools.partial(pool, False),
-    "AveragePool": functools.partial(pool, True),
-    "Softmax": functools.partial(softmax, False),
-    "LogSoftmax": functools.partial(softmax, True),
+    "Einsum": lambda *operands, equation: products.einsum(equation, *operands),
+    "ReduceSum": reduction(reductions.sum),
+    "ReduceMean": reduction(reductions.mean),
+    "ReduceMax": reduction(reductions.max),
+    "ReduceMin": reduction(reductions.min),
+    "ReduceProd": reduction(reductions.prod),
+    "ReduceL1": reduction(lambda x, *where: norms.norm(x, 1, *where)),
+    "ReduceL2": reduction(lambda x, *where: norms.norm(x, 2, *where)),
+    "ReduceSumSquare": reduction(lambda x, *where: reductions.reduce(x, "sum_squares", *where)),
+    "ReduceLogSum": reduction(lambda x, *where: apply("log", reductions.sum(x, *where))),
+    "ReduceLogSumExp": reduction(reductions.logsumexp),
+    "GlobalAveragePool": lambda x: reductions.mean(x, range(2, x.ndim), True),
+    "GlobalMaxPool": lambda x: reductions.max(x, range(2, x.ndim), True),
+    "ArgMax": arg_max,
+    "ArgMin": lambda x, **options: arg_max(negative(astype(x, np.dtype(float))), **options),
+    "CumSum": lambda x, axis, *, exclusive=0, reverse=0: reductions.cumsum(x, number_in(axis), exclusive, reverse),
+    "Softmax": lambda x, *, axis=-1: reductions.softmax(x, axis),
+    "LogSoftmax": lambda x, *, axis=-1: reductions.softmax(x, axis, True),
+    "Hardmax": hardmax,
     "BatchNormalization": batch_normalization,
-    "InstanceNormalization": instance_normalization,
+    "InstanceNormalization": lambda x, gain, bias, *, epsilon=1e-5: norms.group_norm(
+        x, x.shape[1], gain, bias, epsilon
+    ),
+    "GroupNormalization": lambda x, gain, bias, *, num_groups, epsilon=1e-5, stash_type=1: norms.group_norm(
+        x, num_groups, gain, bias, epsilon
+    ),
     "LayerNormalization": layer_normalization,
+    "RMSNormalization": lambda x, gain, *, axis=-1, epsilon=1e-5, stash_type=1: norms.rms_norm(
+        x, axes_from(x, axis), gain, epsilon
+    ),
+    "LpNormalization": lp_normalization,
+}
+# What an operator did before an opset.
+EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
+    "Softmax": (13, lambda x, *, axis=1: reductions.softmax(x, axes_from(x, axis))),
+    "LogSoftmax": (13, lambda x, *, axis=1: reductions.softmax(x, axes_from(x, axis), True)),
+    "Hardmax": (13, lambda x, *, axis=1: reshape(hardmax(layout.flatten(x, axis=axis)), x.shape)),
 }

@@ -1,128 +1,101 @@
 """ONNX's LSTM, GRU and RNN."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
-from rnnstream.formats.onnx.call import Call, UnsupportedError
-from rnnstream.graph.frame import Formula
-from rnnstream.graph.steps import DEFAULT_ACTIVATIONS
+from rnnstream.graph.cells import SIGMOID, TANH, FedBack, Gru, Lstm, Rnn
+from rnnstream.graph.functions import Formula
 from rnnstream.layers.activation import PARAMETERS, as_formula
-from rnnstream.tracing.arithmetic import apply, look_up, recur
-from rnnstream.tracing.tracer import PLACE, ZERO, Tensor, time_axis_of
+from rnnstream.tracing.constants import weights_in
+from rnnstream.tracing.elementwise import apply
+from rnnstream.tracing.indexing import getitem, stack, take
+from rnnstream.tracing.layout import broadcast_to, expand_dims, swapaxes, transpose
+from rnnstream.tracing.recurrences import live_steps, recur
+from rnnstream.tracing.tracer import UnsupportedError
 
-# Our gates, as ONNX's blocks.
-GATE_BLOCKS = {"lstm": [0, 2, 3, 1], "gru": [1, 0, 2], "rnn": [0]}
-# Which of our three activations each cell's list names.
-ROLES = {"lstm": (0, 1, 2), "gru": (0, 1), "rnn": (1,)}
+# Our gates as ONNX's blocks, and which of our three activations a cell's list names.
+GATE_BLOCKS: dict[type[FedBack], list[int]] = {Lstm: [0, 2, 3, 1], Gru: [1, 0, 2], Rnn: [0]}
+ROLES = {Lstm: (0, 1, 2), Gru: (0, 1), Rnn: (1,)}
 ACTIVATIONS = {name.replace("_", ""): name for name in PARAMETERS if "softmax" not in name}
 ACTIVATIONS["thresholdedrelu"] = "threshold_relu"
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
-def _activations(kind: str, call: Call, directions: int) -> list[list[Formula]]:
-    """Each activation that has an alpha or beta takes the next one from that list."""
-    names, roles = call.get("activations"), ROLES[kind]
-    result = [list(DEFAULT_ACTIVATIONS) for _ in range(directions)]
+def _activations(kind: type[FedBack], count: int, names: list[str] | None, *parameters: Any) -> list[list[Formula]]:
+    """For each direction. An activation that has an alpha or beta takes the next one from that list."""
+    result, roles, supplies = [[SIGMOID, TANH, TANH] for _ in range(count)], ROLES[kind], list(map(iter, parameters))
     if names is None:
         return result
-    if len(names) != len(roles) * directions and not (kind == "rnn" and len(names) == 2):
+    if len(names) != len(roles) * count and not (kind is Rnn and len(names) == 2):
         raise ValueError(f"it names {len(names)} activations")
-    supplies = [iter(call.get("activation_alpha", [])), iter(call.get("activation_beta", []))]
-    for index, given in enumerate(names[: len(roles) * directions]):
+    for index, given in enumerate(names[: len(roles) * count]):
         if (name := ACTIVATIONS.get(given.lower())) is None:
             raise UnsupportedError(f"the activation {given}")
-        parameters = [next(supply, None) for supply in supplies[: len(PARAMETERS[name])]]
-        if None in parameters and name in ("affine", "scaled_tanh", "threshold_relu"):
+        own = [next(supply, None) for supply in supplies[: len(PARAMETERS[name])]]
+        if None in own and name in ("affine", "scaled_tanh", "threshold_relu"):
             raise UnsupportedError(f"{given} lacking its alpha or beta, on whose defaults runtimes disagree")
-        result[index // len(roles)][roles[index % len(roles)]] = as_formula(given, name, *parameters)
+        result[index // len(roles)][roles[index % len(roles)]] = as_formula(given, name, *own)
     return result
 
 
-def _arrays(kind: str, call: Call, direction: int) -> dict[str, Array]:
-    def reordered(array: Array, blocks: list[int]) -> Array:
-        parts = np.split(array, len(blocks))
-        return np.concatenate([parts[block] for block in blocks]).T
+def recurrent(
+    kind: type[FedBack],
+    x: Any,
+    w: Any,
+    r: Any,
+    bias: Any = None,
+    lengths: Any = None,
+    h: Any = None,
+    c: Any = None,
+    peepholes: Any = None,
+    *,
+    hidden_size: int | None = None,
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
+    activations: list[str] | None = None,
+    activation_alpha: Any = (),
+    activation_beta: Any = (),
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Any, ...]:
+    def time_major(array: Any) -> Any:
+        return swapaxes(array, 0, 1) if layout else array
 
-    blocks = GATE_BLOCKS[kind]
-    arrays = {name: reordered(call.weights(index)[direction], blocks) for name, index in (("w_x", 1), ("w_h", 2))}
-    if call.optional(3) is not None:
-        bias, recurrent_bias = (
-            reordered(half, blocks).astype(float) for half in np.split(call.weights(3)[direction], 2)
-        )
-        if kind == "gru" and call.get("linear_before_reset"):
-            candidate = recurrent_bias[2 * len(arrays["w_h"]) :]
-            arrays["candidate_bias"], candidate[:] = candidate.copy(), 0
-        arrays["bias"] = bias + recurrent_bias
-    if call.optional(7) is not None:
-        arrays["peepholes"] = reordered(call.weights(7)[direction], [0, 2, 1])
-    return arrays
+    def reordered(weights: Any, side: int, blocks: list[int] = GATE_BLOCKS[kind], first: int = 0) -> Any:
+        rows = first + np.add.outer(np.array(blocks) * units, np.arange(units)).reshape(-1)
+        return None if weights is None else transpose(take(take(weights_in(weights), side, 0), rows, 0))
 
-
-def _live(call: Call, x: Array) -> Array | None:
-    """The (length, rows) addresses of which steps count, if not all do."""
-    lengths, tracer = call.optional(4), call.tracer
-    if isinstance(lengths, Tensor) and (time_axis_of(x) == 0 or (lengths.addresses > PLACE).any()):
-        raise UnsupportedError("sequence_lens along time_axis (export without it, and pass max_ts_length to run)")
-    if lengths is None or (isinstance(lengths, np.ndarray) and (lengths == len(x)).all()):
-        return None
-    if isinstance(lengths, Tensor):
-        # Looking each length up in the list of valid ones makes any other an error at run time.
-        lengths = look_up(tracer, np.arange(len(x) + 1), lengths, wraps=False)
-        return apply(tracer, "less", np.arange(len(x))[:, None], lengths).addresses
-    if lengths.min() < 0 or lengths.max() > len(x):
-        raise ValueError(f"its sequence_lens are not from 0 to {len(x)}")
-    return tracer.lift(np.arange(len(x))[:, None] < lengths)
-
-
-def recurrent(kind: str, call: Call) -> list[Tensor]:
-    def time_major(addresses: Array) -> Array:
-        return addresses.swapaxes(0, 1) if call.get("layout") else addresses
-
-    tracer, x, directions = (
-        call.tracer,
-        time_major(call.tensor().addresses),
-        DIRECTIONS[call.get("direction", "forward")],
-    )
-    (_, rows, inputs), units, count = x.shape, call.weights(2).shape[-1], len(directions)
-    gates = len(GATE_BLOCKS[kind]) * units
-    state_shape = (rows, count, units) if call.get("layout") else (count, rows, units)
-    shapes = [
-        (count, gates, inputs),
-        (count, gates, units),
-        (count, 2 * gates),
-        (rows,),
-        state_shape,
-        state_shape,
-        (count, 3 * units),
-    ]
-    for index, shape in enumerate(shapes, 1):
-        if call.optional(index) is not None and call.arguments[index].shape != shape:
-            raise ValueError(f"its input {index} has shape {call.arguments[index].shape}, where {shape} belongs")
-    if call.get("hidden_size", units) != units or not call.get("clip", 1) > 0 or not x.size:
-        raise ValueError("its hidden_size, clip or input is impossible")
-    initial = [
-        np.full((count, rows, units), ZERO, np.int64)
-        if call.optional(index) is None
-        else time_major(call.tensor(index).addresses)
-        for index in ((6, 5) if kind == "lstm" else (5,))
-    ]
-    options: dict[str, Any] = {"cell": kind, "gate_clip": call.get("clip", 0.0)}
-    options |= {
-        "lstm": {"coupled": bool(call.get("input_forget"))},
-        "gru": {"reset_after": bool(call.get("linear_before_reset"))},
-    }.get(kind, {})
-    live, ys, finals = _live(call, x), [], []
-    for k, (backwards, activations) in enumerate(zip(directions, _activations(kind, call, count), strict=True)):
-        state = np.concatenate([part[k] for part in initial], axis=1)
-        y, final = recur(
-            tracer, x, state, live, _arrays(kind, call, k), {**options, "activations": activations}, backwards
-        )
+    x, directions, units = time_major(x), DIRECTIONS[direction], r.shape[-1]
+    count, gates = len(directions), kind.gates * units
+    shapes = (count, gates, x.shape[-1]), (count, gates, units), (count, 2 * gates), (count, 3 * units)
+    for weights, shape in zip((w, r, bias, peepholes), shapes, strict=True):
+        if weights is not None and weights.shape != shape:
+            raise ValueError(f"it has weights of shape {weights.shape}, where {shape} belongs")
+    if hidden_size not in (None, units) or not (clip is None or clip > 0):
+        raise ValueError("its hidden_size or clip is impossible")
+    zeros = broadcast_to(np.zeros((), np.float32), (count, x.shape[1], units))
+    initial = [zeros if part is None else time_major(part) for part in ((c, h) if kind is Lstm else (h,))]
+    if any(part.ndim != 3 or part.shape[::2] != (count, units) for part in initial):
+        raise ValueError(f"its initial state has shapes {[part.shape for part in initial]}")
+    live, ys, finals = None if lengths is None else live_steps(lengths, x.shape[0]), [], []
+    for side, formulas in enumerate(_activations(kind, count, activations, activation_alpha, activation_beta)):
+        options: dict[str, Any] = {"activations": tuple(formulas), "gate_clip": clip or 0.0}
+        if kind is Lstm:
+            options |= {"coupled": bool(input_forget), "peepholes": reordered(peepholes, side, [0, 2, 1])}
+        if kind is Gru:
+            options["reset_after"] = bool(linear_before_reset)
+        cell = kind(w_x=reordered(w, side), w_h=reordered(r, side), **options)
+        cell = cell if bias is None else cell.with_two_biases(reordered(bias, side), reordered(bias, side, first=gates))
+        y, final = recur(cell, x, [getitem(part, side) for part in initial], live, directions[side])
         ys.append(y)
         # As in ONNX Runtime, a row of length 0 ends with a state of zeros.
-        finals.append(
-            final if live is None else apply(tracer, "mul", Tensor(final), Tensor(live[0][:, None])).addresses
-        )
-    y, parts = np.stack(ys, axis=1), np.split(np.stack(finals), len(initial), axis=2)[::-1]
-    return [Tensor(y.transpose(2, 0, 1, 3) if call.get("layout") else y), *(Tensor(time_major(part)) for part in parts)]
+        finals.append(final if live is None else [apply("keep", part, expand_dims(lengths, 1)) for part in final])
+    states = [time_major(stack(parts)) for parts in zip(*finals, strict=True)]
+    return transpose(stack(ys, 1), [2, 0, 1, 3] if layout else [0, 1, 2, 3]), *states[::-1]
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {kind.kind.upper(): partial(recurrent, kind) for kind in GATE_BLOCKS}

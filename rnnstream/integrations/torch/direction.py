@@ -6,11 +6,9 @@ import torch
 
 from rnnstream.common.arrays import Array
 from rnnstream.formats.pytorch import MATRICES, cell_arrays
-from rnnstream.graph.steps import DEFAULT_ACTIVATIONS, make_cell
+from rnnstream.graph.cells import CELLS
 from rnnstream.integrations.torch import stock
-from rnnstream.models.backprop import Frames, advance, record, unwind
-
-OPTIONS = {"activations": DEFAULT_ACTIVATIONS, "reset_after": True}
+from rnnstream.models.backprop import Frames, advance, as_is, record, unwind
 
 
 def _cell_weights(kind: str, names: tuple[str, ...], tensors: tuple[torch.Tensor, ...]) -> dict[str, Array]:
@@ -33,7 +31,7 @@ class _Direction(torch.autograd.Function):
         state: torch.Tensor,
         *weights: torch.Tensor,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        cell = make_cell(kind, _cell_weights(kind, names, weights), OPTIONS, frames.form)
+        cell = CELLS[kind](**_cell_weights(kind, names, weights)).build(as_is, frames.form)
         lines = state.detach().numpy().copy()
         y, tape = record(cell, frames, x.detach().numpy(), lines)
         ctx.save_for_backward(torch.from_numpy(tape), x, state, *weights)
@@ -48,7 +46,7 @@ class _Direction(torch.autograd.Function):
             inputs = (x, state, *weights)
             return None, None, None, *_stock_gradients(kind, frames, inputs, ctx.needs_input_grad[3:], (dy, dstate))
         arrays, lines = _cell_weights(kind, names, tuple(weights)), dstate.numpy().copy()
-        cell = make_cell(kind, arrays, OPTIONS, frames.form, backward=True)
+        cell = CELLS[kind](**arrays).build(as_is, frames.form, backward=True)
         wants_dx = ctx.needs_input_grad[3]
         dx, d = unwind(
             kind, cell, arrays, frames, x.detach().numpy(), tape.numpy(), dy.numpy(), lines, wants_dx=wants_dx
@@ -82,5 +80,5 @@ def run_direction(
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, state, *tensors)):
         return _Direction.apply(kind, frames, names, x, state, *tensors)  # type: ignore[no-untyped-call,no-any-return]
     lines = state.detach().numpy().copy()
-    cell = make_cell(kind, _cell_weights(kind, names, tensors), OPTIONS, frames.form)
+    cell = CELLS[kind](**_cell_weights(kind, names, tensors)).build(as_is, frames.form)
     return torch.from_numpy(advance(cell, frames, x.detach().numpy(), lines)[0]), torch.from_numpy(lines)

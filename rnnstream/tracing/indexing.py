@@ -1,0 +1,389 @@
+"""Slices, gathers, joins and pads, along any kind of axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from rnnstream.common.arrays import FLOAT32, Array
+from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY, LARGEST_WEIGHT, check_limit
+from rnnstream.graph.lengths import Length
+from rnnstream.graph.stateless import Lookup
+from rnnstream.graph.weights import derive
+from rnnstream.tracing import along_time, layout, sizes
+from rnnstream.tracing.elementwise import BOOL, add, apply, multiply, subtract, where
+from rnnstream.tracing.layout import as_operand, as_tensor, expand_dims, moveaxis, reshape, squeeze
+from rnnstream.tracing.sizes import ENDLESS, Dim, Size
+from rnnstream.tracing.tensor import Operand, Tensor
+from rnnstream.tracing.tracer import FIRST, SECOND, VALUE_SHIFT, UnsupportedError, active, as_range
+
+
+def has_time_at(x: Operand, axis: int) -> bool:
+    return isinstance(x, Tensor) and x.has_time_at(axis)
+
+
+def _chosen(x: Operand, indices: range | Array, axis: int) -> Any:
+    """Along a static axis, by indices that are in range."""
+    if not isinstance(x, Tensor):
+        return layout.constant("take", (axis, indices), x)
+    x = layout.static_along(x, [axis], "chooses among")
+    active().reserve(
+        0 if isinstance(indices, range) else x.addresses.size // max(x.addresses.shape[axis], 1) * len(indices)
+    )
+    return x.changed(addresses=derive("take", (axis, indices), x.addresses))
+
+
+def slice_along(x: Operand, axis: int, start: Dim | None = None, stop: Dim | None = None, step: int = 1) -> Any:
+    axis = normalize_axis_index(axis, x.ndim)
+    size = x.shape[axis]
+    if (
+        step == 1
+        and start in (None, 0)
+        and (stop is None or stop == size or (not isinstance(stop, Size) and stop >= ENDLESS))
+    ):
+        return x
+    if isinstance(x, Tensor) and x.has_time_at(axis):
+        return along_time.sliced(along_time.on_own_axis(x), start, stop, step)
+    if isinstance(stop, Size) and stop.has_time and stop.length.rate > 0 and step == 1 and not isinstance(size, Size):
+        # A table with a row for each step, such as a positional encoding.
+        first = sizes.as_int(start or 0)
+        if first >= 0:
+            active().assume(Length((size,)) - sizes.length_of(stop))
+            return take(x, arange(first, stop), axis)
+    count = x.addresses.shape[axis] if isinstance(x, Tensor) else x.shape[axis]
+    low, high = (None if bound is None else sizes.as_int(bound) for bound in (start, stop))
+    return _chosen(x, range(count)[low:high:step], axis)
+
+
+def flip(x: Operand, axis: Any = None) -> Any:
+    for index in normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim):
+        x = slice_along(x, index, step=-1)
+    return x
+
+
+def arange(start: Any, stop: Any, step: Any = 1) -> Any:
+    if not any(isinstance(item, Size) for item in (start, stop, step)):
+        active().reserve(max(math.ceil((stop - start) / step), 0), LARGEST_WEIGHT)
+        return np.arange(start, stop, step)
+    if any(not isinstance(item, Size) and item != int(item) for item in (start, stop, step)) or isinstance(step, Size):
+        active().no_rule("counts to the length in uneven steps")
+    start, stop, step = (item if isinstance(item, Size) else int(item) for item in (start, stop, step))
+    count = sizes.length_of(-((start - stop) // step))
+    if count.constant is not None:
+        return add(np.arange(count.constant) * step, start)
+    if count.rate <= 0:
+        active().no_rule("counts away from the length")
+    active().assume(count)
+    return add(multiply(along_time.position(count), step), start)
+
+
+def _step_at(x: Tensor, index: Dim, axis: int) -> Any:
+    return slice_along(x, axis, index, None if index == -1 else index + 1)
+
+
+def take(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
+    """With `wraps`, negative indices count from the end."""
+    axis, chosen = normalize_axis_index(axis, x.ndim), as_operand(indices)
+    if isinstance(chosen, Tensor) or (sizes.is_symbolic(chosen) and not has_time_at(x, axis)):
+        return _looked_up(x, as_tensor(chosen), axis, wraps)
+    numbers = active().numbers(chosen)
+    flat = numbers.reshape(-1) if numbers.dtype == object else numbers.reshape(-1).astype(np.int64)
+    if isinstance(x, Tensor) and x.has_time_at(axis):
+        if len(flat) > along_time.MOST_END_STEPS // 16 or not len(flat):
+            active().no_rule("picks many steps out of a sequence")
+        picked = concatenate([_step_at(x, index, axis) for index in flat.tolist()], axis)
+    else:
+        count = x.addresses.shape[axis] if isinstance(x, Tensor) else x.shape[axis]
+        if isinstance(x, Tensor):
+            x = layout.static_along(x, [axis], "chooses among")
+        if len(flat) and not -count * wraps <= flat.min() <= flat.max() < count:
+            raise IndexError(f"an index is out of range for an axis of {count}")
+        picked = _chosen(x, as_range(np.where(flat < 0, flat + count, flat)), axis)
+    if not numbers.ndim:
+        return squeeze(picked, axis)
+    return (
+        picked
+        if numbers.ndim == 1
+        else reshape(picked, [*picked.shape[:axis], *numbers.shape, *picked.shape[axis + 1 :]])
+    )
+
+
+def _looked_up(x: Operand, indices: Tensor, axis: int, wraps: bool) -> Any:
+    tracer, count = active(), indices.ndim
+    if isinstance(x, Tensor) or sizes.is_symbolic(x):
+        # Each index meets every other axis of x.
+        spread = expand_dims(indices, [*range(axis), *range(axis + count, x.ndim + count - 1)])
+        table = moveaxis(expand_dims(as_tensor(x), range(axis + 1, axis + 1 + count)), axis, -1)
+        return squeeze(take_along_axis(table, expand_dims(spread, -1), -1, wraps), -1)
+    rows, indices = moveaxis(x, axis, 0), along_time.settled(indices)
+    check_limit("The number of rows to look up", x.shape[axis], LARGEST_VOCABULARY)
+    # A table may be too large for addresses, so its first stands for all of it.
+    table, width = np.array([[tracer.constant_value(rows) << VALUE_SHIFT]]), math.prod(rows.shape[1:])
+    node = Lookup(x=FIRST, table=SECOND._replace(width=rows.size), width=width, wraps=wraps)
+    (result,) = tracer.emit(node, [indices.addresses.reshape(-1, 1), table], width)
+    found = indices.holding(result.reshape(indices.addresses.shape + rows.shape[1:]), x.dtype)
+    found = (
+        found.changed(is_exact=as_tensor(np.array(abs(x).max(), x.dtype)).is_exact)
+        if isinstance(x, np.ndarray)
+        else found
+    )
+    return moveaxis(found, range(count), range(axis, axis + count))
+
+
+def take_along_axis(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
+    axis, indices = normalize_axis_index(axis, x.ndim), as_operand(indices)
+    if not isinstance(x, Tensor) and not isinstance(indices, Tensor):
+        places = np.take_along_axis(np.arange(x.size).reshape(x.shape), indices, axis)
+        return take(reshape(x, [-1]), places, 0)
+    if isinstance(x, Tensor) and x.has_time_at(axis):
+        return _steps_at(along_time.on_own_axis(x), indices, axis, wraps)
+    table = moveaxis(layout.static_along(as_tensor(x), [axis], "chooses among"), axis, -1)
+    chosen, table = layout.aligned([expand_dims(moveaxis(indices, axis, -1), -1), expand_dims(table, -2)], x.ndim)
+    shape = np.broadcast_shapes(chosen.addresses.shape, (*table.addresses.shape[:-1], 1))
+    if isinstance(indices, np.ndarray) and active().is_constant(chosen.addresses):
+        numbers = np.broadcast_to(active().constant_at(chosen.addresses), shape).astype(np.int64)
+        result = np.take_along_axis(table.addresses, numbers, -1)
+    else:
+        entries = table.addresses.shape[-1]
+        active().reserve(math.prod(shape) * entries)
+        operands = [np.broadcast_to(chosen.addresses, shape), np.broadcast_to(table.addresses, (*shape[:-1], entries))]
+        node = Lookup(x=FIRST, table=SECOND, width=1, wraps=wraps)
+        (result,) = active().emit(node, [a.reshape(-1, a.shape[-1]) for a in operands], 1)
+    found = table.changed(addresses=result.reshape(shape))
+    return moveaxis(squeeze(found, -1), -1, axis)
+
+
+def _steps_at(x: Tensor, indices: Operand, axis: int, wraps: bool) -> Any:
+    """Steps that the data chooses, such as each row's last: the sum over time of all that match."""
+    if isinstance(indices, Tensor) and indices.time:
+        active().no_rule("reorders the steps of a sequence")
+    shape = [size if index == axis else 1 for index, size in enumerate([*x.shape, 1])]
+    wanted, steps = expand_dims(moveaxis(indices, axis, -1), axis), reshape(arange(0, x.shape[axis]), shape)
+    steps = flip(subtract(x.shape[axis] - 1, steps), axis) if x.flipped else steps
+    if wraps:
+        wanted = add(wanted, apply("keep", x.shape[axis], apply("less", wanted, 0)))
+    matches = as_tensor(apply("equal", steps, wanted))
+    found = along_time.fold(apply("keep", expand_dims(x, -1), matches), "sum")
+    # Looking up the number of matches less one fails unless there is a match.
+    checked = _looked_up(
+        np.ones(1, FLOAT32), subtract(along_time.fold(matches.changed(dtype=FLOAT32), "sum"), 1), 0, False
+    )
+    return moveaxis(squeeze(apply("keep", found, checked), axis), -1, axis)
+
+
+def concatenate(operands: Sequence[Any], axis: int = 0) -> Any:
+    parts = [as_operand(operand) for operand in operands]
+    axis = normalize_axis_index(axis, max(part.ndim for part in parts))
+    parts = [part for part in parts if part.shape[axis : axis + 1] != (0,) and part.shape != (0,)] or parts[:1]
+    sequences = [index for index, part in enumerate(parts) if has_time_at(part, axis)]
+    if len(parts) == 1 or not sequences:
+        return parts[0] if len(parts) == 1 else layout.joined_along_static_axis(parts, axis)
+    if len(sequences) > 1:
+        active().no_rule("joins two sequences end to end")
+    before, x, after = (
+        parts[: sequences[0]],
+        along_time.on_own_axis(as_tensor(parts[sequences[0]])),
+        parts[sequences[0] + 1 :],
+    )
+    if before:
+        x = _with_end(x, concatenate(before, axis), axis, True)
+    return _with_end(x, concatenate(after, axis), axis, False) if after else x
+
+
+def _with_end(x: Tensor, end: Operand, axis: int, is_head: bool) -> Any:
+    """`x` with a few steps before or after it, which have no time of their own."""
+    tracer, end = active(), layout.static_along(as_tensor(end), [axis], "joins")
+    count, first = end.addresses.shape[axis], slice_along(end, axis, 0, 1)
+    if end.time:
+        tracer.no_rule("pairs the steps of a sequence with each other")
+    if first.addresses.shape != x.addresses.shape:
+        raise ValueError(f"it joins shapes {x.shape} and {end.shape}")
+    if x.batch != end.batch:
+        tracer.cross_batch("joins rows of the batch with an axis of fixed size")
+    amounts = (count, Length((0,))) if is_head else (0, Length((count,)))
+    if not end.addresses.any():
+        return along_time.padded(x, *amounts)
+    if is_head and (continued := along_time.continued(end, x)):
+        return continued
+    padded = along_time.padded(x, *amounts)
+    inside = along_time.padded(ones_along_time(x), *amounts)
+    if (end.addresses == first.addresses).all():
+        return where(inside, padded, first)
+    if x.flipped:
+        tracer.no_rule("joins steps to a reversed sequence")
+    # At the tail, the steps outside count from 1.
+    outside = along_time.running_sum(subtract(1, inside))
+    return where(
+        inside, padded, take_along_axis(end, apply("min", apply("max", subtract(outside, 1), 0), count - 1), axis)
+    )
+
+
+def ones_along_time(x: Tensor) -> Tensor:
+    assert x.time
+    return Tensor(active().lift(np.ones((1,) * x.ndim)), FLOAT32, (x.time,), None, x.flipped)
+
+
+def pad_along(x: Operand, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Any = 0) -> Any:
+    """Negative amounts crop. `mode` is as for `numpy.pad`."""
+    axis, front = normalize_axis_index(axis, x.ndim), sizes.as_int(before)
+    if front == 0 and after == 0:
+        return x
+    if isinstance(x, Tensor) and x.has_time_at(axis):
+        return _padded_in_time(along_time.on_own_axis(x), axis, front, sizes.length_of(after), mode, as_operand(value))
+    x = layout.static_along(x, [axis], "pads") if isinstance(x, Tensor) else x
+    count, back = x.shape[axis], sizes.as_int(after)
+    assert isinstance(count, int)
+    check_limit("The size of a padded axis", count + front + back, LARGEST_TENSOR)
+    if count + front + back < 0:
+        raise ValueError(f"it crops more than its axis of {count}")
+    if mode != "constant":
+        kept = np.arange(count)[max(-front, 0) : max(count + min(back, 0), 0)]
+        return take(x, np.pad(kept, (max(front, 0), max(back, 0)), mode), axis)  # type: ignore[call-overload]
+    places, fill = np.arange(-front, count + back), as_operand(value)
+    fill = fill.astype(layout.dtype_of(x)) if isinstance(fill, np.ndarray) and fill.dtype != object else fill
+    border = (
+        layout.broadcast_to(reshape(fill, [1] * x.ndim), [*x.shape[:axis], 1, *x.shape[axis + 1 :]])
+        if not isinstance(x, Tensor) or isinstance(fill, Tensor)
+        else None
+    )
+    if border is None:
+        assert isinstance(x, Tensor)
+        lifted = as_tensor(fill).addresses.reshape(())
+        x = along_time.settled(x) if lifted else x
+        shape = (*x.addresses.shape[:axis], 1, *x.addresses.shape[axis + 1 :])
+        wider = x.changed(addresses=np.concatenate([x.addresses, np.broadcast_to(lifted, shape)], axis))
+    else:
+        wider = concatenate([x, border], axis)
+    return take(wider, np.where((places >= 0) & (places < count), places, count), axis)
+
+
+def _padded_in_time(x: Tensor, axis: int, before: int, after: Length, mode: str, value: Operand) -> Any:
+    tracer, zero = active(), Length((0,))
+    if after.growth:
+        tracer.no_rule("pads by a share of the length")
+    front, back = max(before, 0), after.larger(zero)
+    if mode == "constant":
+        padded = along_time.padded(x, front, back)
+        if not isinstance(value, np.ndarray) or value.any():
+            padded = where(along_time.padded(ones_along_time(x), front, back), padded, reshape(value, [])).changed(
+                dtype=x.dtype
+            )
+        end = padded.length + after.smaller(zero)
+        tracer.assume(end + min(before, 0))
+        return along_time.cropped(padded, max(-before, 0), end)
+    x, count = (
+        _padded_in_time(x, axis, min(before, 0), after.smaller(zero), "constant", np.zeros(())),
+        sizes.as_int(sizes.size_of(back)),
+    )
+    if mode == "edge":
+        ends = [take(x, [index], axis) for index in (0, -1)]
+        head, tail = (take(end, np.zeros(n, int), axis) for end, n in zip(ends, (front, count), strict=True))
+    else:
+        skip = int(mode == "reflect")
+        first, last = (count, front) if mode == "wrap" else (front, count)
+        head = slice_along(x, axis, skip, skip + first)
+        tail = slice_along(x, axis, -last - skip, -skip or None) if last else slice_along(x, axis, 0, 0)
+        head, tail = (tail, head) if mode == "wrap" else (flip(head, axis), flip(tail, axis))
+    return concatenate([head, x, tail], axis)
+
+
+def stack(operands: Sequence[Any], axis: int = 0) -> Any:
+    return concatenate([expand_dims(as_operand(operand), axis) for operand in operands], axis)
+
+
+def split(x: Operand, counts: Sequence[Dim], axis: int) -> list[Any]:
+    """Into parts of these sizes."""
+    parts, start = [], 0
+    if not sizes.is_equal(sum(counts), x.shape[axis]):
+        raise ValueError(f"it splits an axis of {x.shape[axis]} into {list(counts)}")
+    for count in counts:
+        parts.append(slice_along(x, axis, start, start + count))
+        start += count  # type: ignore[assignment]
+    return parts
+
+
+def repeat_along(x: Operand, axis: int, count: Dim, whole: bool) -> Any:
+    """Repeat the whole axis, as `numpy.tile` does, or each element of it."""
+    axis = normalize_axis_index(axis, x.ndim)
+    if count == 1:
+        return x
+    wider = expand_dims(x, axis + (not whole))
+    wider = layout.broadcast_to(wider, [count if index == axis + (not whole) else 1 for index in range(wider.ndim)])
+    return reshape(wider, [size * count if index == axis else size for index, size in enumerate(x.shape)])
+
+
+def scattered(x: Operand, indices: tuple[Array, ...], updates: Operand, reduction: str = "none") -> Any:
+    """`x` with `x[indices] = updates`, or with the two joined by "add", "mul", "min", "max" or "mean"."""
+    lead, rest = [sizes.as_int(size) for size in x.shape[: len(indices)]], x.shape[len(indices) :]
+    places = np.arange(math.prod(lead)).reshape(lead)[indices]
+    if places.shape != updates.shape[: places.ndim] or reduction not in ("none", "add", "mul", "min", "max", "mean"):
+        raise ValueError("its updates or its reduction are impossible")
+    y, updates = reshape(x, [math.prod(lead), *rest]), reshape(updates, [places.size, *rest])
+    places, pending = places.reshape(-1), np.arange(places.size)
+    while len(pending):
+        # A reduction takes one update for each place at a time.
+        now = pending if reduction == "none" else pending[np.unique(places[pending], return_index=True)[1]]
+        new, sources = take(updates, now, 0), np.arange(math.prod(lead))
+        if reduction != "none":
+            new = apply(reduction.replace("mean", "add"), take(y, places[now], 0), new)
+        sources[places[now]] = len(sources) + np.arange(len(now))
+        y, pending = take(concatenate([y, new]), sources, 0), np.setdiff1d(pending, now, True)
+    if reduction == "mean":
+        if layout.dtype_of(x).kind != "f":
+            raise UnsupportedError("a mean of integers")
+        y = apply("div", y, expand_dims(np.bincount(places, minlength=math.prod(lead)) + 1.0, range(1, y.ndim)))
+    return reshape(y, x.shape)
+
+
+def getitem(x: Operand, key: Any) -> Any:
+    items = [
+        item if item is None or item is ... or isinstance(item, slice) else as_operand(item)
+        for item in (key if isinstance(key, tuple) else (key,))
+    ]
+    items = [
+        part for item in items for part in (_true_places(item) if getattr(item, "dtype", None) == BOOL else [item])
+    ]
+    given = sum(item is not None and item is not ... for item in items)
+    if given > x.ndim:
+        raise IndexError(f"{given} indices are too many for shape {x.shape}")
+    at = next((index for index, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * (x.ndim - given)
+    arrays: dict[int, Any] = {}
+    for axis, item in enumerate(items):
+        if item is None:
+            x = expand_dims(x, axis)
+        elif isinstance(item, slice):
+            x = slice_along(x, axis, item.start, item.stop, sizes.as_int(1 if item.step is None else item.step))
+        else:
+            arrays[axis] = item
+    return _indexed(x, arrays) if arrays else x
+
+
+def _true_places(mask: Any) -> tuple[Array, ...]:
+    if isinstance(mask, Tensor):
+        raise UnsupportedError("a boolean index from the data, whose result has no fixed size (use where)")
+    return np.nonzero(mask)
+
+
+def _indexed(x: Operand, arrays: dict[int, Any]) -> Any:
+    """NumPy's indexing by several arrays, which broadcast."""
+    axes = list(arrays)
+    target = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
+    for axis in reversed([axis for axis in axes if not arrays[axis].ndim]):
+        x = take(x, arrays[axis], axis)
+    wide = {
+        axis - sum(other < axis and not arrays[other].ndim for other in axes): arrays[axis]
+        for axis in axes
+        if arrays[axis].ndim
+    }
+    if not wide:
+        return x
+    x, flat = moveaxis(x, list(wide), range(target, target + len(wide))), next(iter(wide.values()))
+    if len(wide) > 1:
+        flat, counts = 0, [sizes.as_int(size) for size in x.shape[target : target + len(wide)]]
+        for indices, count in zip(wide.values(), counts, strict=True):
+            flat = add(multiply(flat, count), take(np.arange(count), indices, 0))
+        x = reshape(x, [*x.shape[:target], math.prod(counts), *x.shape[target + len(wide) :]])
+    return take(x, flat, target)

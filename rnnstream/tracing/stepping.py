@@ -1,0 +1,75 @@
+"""A program's own loop over the steps of its sequences. Along time its body is traced once, and becomes state."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnstream.common.limits import MOST_NODES, check_limit
+from rnnstream.tracing import along_time, layout
+from rnnstream.tracing.indexing import stack, take
+from rnnstream.tracing.sizes import Dim, Size
+from rnnstream.tracing.tensor import Place, Tensor
+from rnnstream.tracing.tracer import Link, Loop, active
+
+# From the state and one step of each sequence, the next state and one step of each result.
+Body = Callable[[list[Any], list[Any]], tuple[Sequence[Any], Sequence[Any]]]
+
+
+def scan(
+    body: Body, initial: Sequence[Any], sequences: Sequence[Any], steps: Dim, reverse: bool = False
+) -> tuple[list[Any], list[Any]]:
+    """Return the final state and the results. Steps are on the first axis, and results stay with their steps."""
+    if isinstance(steps, Size):
+        if steps.batch:
+            active().cross_batch("loops over the rows of the batch")
+        return _along_time(body, initial, sequences, steps, reverse)
+    check_limit("The number of steps in a loop that is unrolled", steps, MOST_NODES)
+    if steps < 1:
+        raise ValueError("its loop has no steps")
+    state, results, way = list(initial), [], -1 if reverse else 1
+    for step in range(steps)[::way]:
+        following, outputs = body(state, [take(sequence, step, 0) for sequence in sequences])
+        state = list(following)
+        results.append(outputs)
+    return state, [stack(column[::way]) for column in zip(*results, strict=True)]
+
+
+def one_step_of(sequence: Any, steps: Size) -> Tensor:
+    """Inside the body, where time has no axis."""
+    with active().inside_loop(False):
+        x = layout.as_tensor(sequence)
+        x = along_time.on_own_axis(x) if x.has_time_at(0) else x
+        x = layout.aligned([x, Tensor(np.zeros((1,) * x.ndim, np.int64), places=(Place(0, steps),))])[0]
+    return layout.squeeze(x.without(x.time), 0).changed(flipped=x.flipped)  # type: ignore[no-any-return]
+
+
+def _along_time(
+    body: Body, initial: Sequence[Any], sequences: Sequence[Any], steps: Size, reverse: bool
+) -> tuple[list[Any], list[Any]]:
+    tracer, starts = active(), [layout.as_tensor(layout.as_operand(part)) for part in initial]
+    frames = [one_step_of(sequence, steps) for sequence in sequences]
+    directions = {frame.flipped for frame in frames if tracer.is_timed(frame.addresses)} or {False}
+    if len(directions) > 1 or any(tracer.is_timed(start.addresses) for start in starts):
+        tracer.no_rule("loops over sequences that do not run alike")
+    (flipped,) = directions
+    old = [x.holding(tracer.new_value(x.addresses.size, True).reshape(x.addresses.shape)) for x in starts]
+    with tracer.inside_loop():
+        following, outputs = body(list(old), [frame.changed(flipped=False) for frame in frames])
+    new, results = ([layout.as_tensor(layout.as_operand(part)) for part in parts] for parts in (following, outputs))
+    if any(x.time for x in new + results) or [x.shape for x in new] != [x.shape for x in old]:
+        tracer.no_rule("has a loop whose state changes its shape")
+
+    def over_time(x: Tensor) -> Tensor:
+        wider: Tensor = layout.expand_dims(x, 0)
+        return wider.changed(places=(Place(0, steps), *wider.places), flipped=flipped)
+
+    finals = [layout.squeeze(along_time.fold(over_time(x), "last", reverse), 0) for x in new]
+    if math.prod(x.addresses.size for x in old) and old:
+        before, after, first, last = (
+            np.concatenate([x.addresses.ravel() for x in xs]) for xs in (old, new, starts, finals)
+        )
+        tracer.loops.append(Loop(before, after, first, True, steps.length, reverse != flipped))
+        tracer.links.append(Link(first, last, None))
+    return finals, list(map(over_time, results))
