@@ -17,6 +17,7 @@ SECTIONS = {
     "training": ("training", ()),
     "ops": ("ops", ()),
     "overheads": ("overheads", ()),
+    "loading": ("loading", ()),
     "scaling": ("scaling", ()),
     "sweep": ("sweep", ()),
 }

@@ -16,12 +16,12 @@ def main() -> None:
         "NumPy's `max` of as many bytes",
     )
     jobs = {f"{kind.__name__}, 512 units": [kind.random(512, 512)] for kind in (rs.LSTM, rs.GRU)}
-    for published in models.PUBLISHED[1:3]:
-        jobs[published.name] = [
-            rs.load(models.FOLDER / file, **arguments) for file, arguments in published.files.items()
-        ]
+    for name in ("DTLN", "NSNet2", "DeepFilterNet3"):
+        jobs[name] = [rs.load(models.FOLDER / file, **arguments) for file, arguments in models.PUBLISHED[name].items()]
     for title, stages in jobs.items():
         data = np.ones(sum(w.size for model in stages for w in model.weights.values()), "f")
-        steps = [models.stepper(model, np.ones(*model.inputs.values(), "f"))[0] for model in stages]
+        steps = [
+            models.stepper(model, {k: np.ones(shape, "f") for k, shape in model.inputs.items()})[0] for model in stages
+        ]
         times = race({"ours": models.in_turn(steps), "read": data.max})
         row(title, number(data.nbytes / 1e6), number(times["ours"]), number(times["read"]))

@@ -4,7 +4,6 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -18,18 +17,23 @@ FOLDER = Path(os.environ.get("RNNSTREAM_MODELS", Path(__file__).parents[2] / "sh
 SILERO = {"constants": {"sr": 16000}, "shapes": {"input": (1, 576)}}
 
 
-class Published(NamedTuple):
-    name: str
-    files: dict[str, dict]  # with the arguments of load
-    goal: float
-
-
-PUBLISHED = [
-    Published("Silero VAD", {"silero-vad/silero_vad_16k_op15.onnx": SILERO}, 3),
-    Published("DTLN, both stages", {"dtln/model_1.onnx": {}, "dtln/model_2.onnx": {}}, 2.5),
-    Published("NSNet2", {"nsnet2/nsnet2-20ms-baseline.onnx": {"time_axis": 1}}, 1.6),
-    Published("GTCRN", {"gtcrn/gtcrn_simple.onnx": {}}, 3),
-]
+DECODED = {"emb": 1, "e3": 2, "e2": 2, "e1": 2, "e0": 2}
+# The files of each model, with the arguments of load.
+PUBLISHED = {
+    "Silero VAD": {"silero-vad/silero_vad_16k_op15.onnx": SILERO},
+    "FireRedVAD": {"fireredvad/fireredvad_stream_vad_with_cache.onnx": {"time_axis": 1}},
+    "DTLN": {"dtln/model_1.onnx": {}, "dtln/model_2.onnx": {}},
+    "NSNet2": {"nsnet2/nsnet2-20ms-baseline.onnx": {"time_axis": 1}},
+    "DeepFilterNet3": {
+        "deepfilternet3/enc.onnx": {"time_axis": 2},
+        "deepfilternet3/erb_dec.onnx": {"time_axis": DECODED},
+        "deepfilternet3/df_dec.onnx": {"time_axis": {"emb": 1, "c0": 2}},
+    },
+    "GTCRN": {"gtcrn/gtcrn_simple.onnx": {}},
+    "UL-UNAS": {"ul-unas/ulunas_stream_simple.onnx": {}},
+    "FastEnhancer-M": {"fastenhancer/fastenhancer_m.spec.onnx": {}},
+    "DPT-B": {"fastenhancer/dpt_b.spec.onnx": {}},
+}
 
 
 def silero(precision: str = "float32") -> rs.Model:
@@ -37,63 +41,65 @@ def silero(precision: str = "float32") -> rs.Model:
 
 
 def speech_frames(file: str) -> np.ndarray:
-    """Real input for each model, as (steps, *frame)."""
+    """Real input for a model's first file, as (steps, *frame)."""
     if file.startswith(("silero", "nsnet2")):
-        return np.load(FOLDER / file.split("/")[0] / "golden.npz")["input"].reshape(
-            -1, 1, 576 if "silero" in file else 161
-        )
+        frames = np.load(FOLDER / file.split("/")[0] / "golden.npz")["input"]
+        return frames.reshape(-1, 1, 576 if "silero" in file else 161)
     blocks = np.lib.stride_tricks.sliding_window_view(np.load(FOLDER / "dtln/golden.npz")["noisy"], 512)[::128]
     if file.startswith("dtln"):
-        return (abs(np.fft.rfft(blocks)) if "model_1" in file else blocks)[:, None, None].astype("f")
+        return abs(np.fft.rfft(blocks))[:, None, None].astype("f")
     spectra = np.fft.rfft(blocks[::2] * np.hanning(513)[:-1] ** 0.5)
+    if file.startswith("firered"):
+        return (np.log(abs(spectra[:, None, :240]).reshape(-1, 1, 80, 3).sum(-1) + 1e-3) / 2 + 1).astype("f")
     return np.stack([spectra.real, spectra.imag], -1)[:, None, :, None].astype("f")
 
 
-def feeds_for(model: rs.Model, arguments: dict, frame: np.ndarray) -> dict[str, np.ndarray]:
-    if "time_axis" in arguments:
-        # The file has no state ports, so the peers do one step's work and forget it.
-        return {"input": frame[None]}
-    constants = {name: np.array(value) for name, value in arguments.get("constants", {}).items()}
-    return {next(iter(model.inputs)): frame, **model.initial_state, **constants}
+def feeds_for(model: rs.Model, arguments: dict, frames: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Where a file has no state ports, the peers do one step's work and forget it."""
+    axes = arguments.get("time_axis")
+    if axes is not None:
+        frames = {name: np.expand_dims(x, axes[name] if isinstance(axes, dict) else axes) for name, x in frames.items()}
+    state = {name: model.initial_state[name] for name in model.metadata.get("state_outputs", ())}
+    return {**frames, **state, **{name: np.array(value) for name, value in arguments.get("constants", {}).items()}}
 
 
-def stepper(model: rs.Model, frame: np.ndarray) -> tuple[Call, np.ndarray]:
-    step = model.stream().step
+def stepper(model: rs.Model, frames: dict[str, np.ndarray]) -> tuple[Call, np.ndarray]:
+    step, frame = model.stream().step, frames if len(frames) > 1 else next(iter(frames.values()))
     out = step(frame)
-    return lambda: step(frame, out), out.copy()
+    return lambda: step(frame, out), (next(iter(out.values())) if isinstance(out, dict) else out).copy()
 
 
 def in_turn(calls: list[Call]) -> Call:
-    return calls[0] if len(calls) == 1 else lambda: (calls[0](), calls[1]())
+    return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
 
 
-def one_frame_calls(published: Published) -> dict[str, Call]:
-    stages = []
-    for file, arguments in published.files.items():
-        model, frame, proto = rs.load(FOLDER / file, **arguments), speech_frames(file)[40], onnx.load(FOLDER / file)
-        (call, y), feeds = stepper(model, frame), feeds_for(model, arguments, frame)
-        peers = agreeing({name: make(proto, feeds) for name, make in ONNX_PEERS.items()}, y)
-        rounded = {
-            "int16": stepper(model.with_precision("int16"), frame)[0],
-            "int8": ONNX_PEERS["ORT"](quantised(proto), feeds).call,
-        }
-        stages.append({"ours": call, **peers, **rounded})
+def one_frame_calls(files: dict[str, dict], rounded: bool = False) -> dict[str, Call]:
+    stages, rng = [], np.random.default_rng(0)
+    for file, arguments in files.items():
+        model, proto = rs.load(FOLDER / file, **arguments), onnx.load(FOLDER / file)
+        frames = {name: rng.uniform(0, 0.5, shape).astype("f") for name, shape in model.inputs.items()}
+        (call, y), feeds = stepper(model, frames), feeds_for(model, arguments, frames)
+        stages.append({"ours": call, **agreeing({name: make(proto, feeds) for name, make in ONNX_PEERS.items()}, y)})
+        if rounded:
+            stages[-1]["int16"] = stepper(model.with_precision("int16"), frames)[0]
+            stages[-1]["int8"] = ONNX_PEERS["ORT"](quantised(proto), feeds).call
     return {name: in_turn([stage[name] for stage in stages]) for name in stages[0]}
 
 
-def rounding_errors(published: Published) -> tuple[float, float]:
+def rounding_errors(files: dict[str, dict]) -> tuple[float, float]:
     """The worst error of our int16 and of ONNX Runtime's int8 over real speech, on the first stage."""
-    file, arguments = next(iter(published.files.items()))
+    file, arguments = next(iter(files.items()))
     model, frames = rs.load(FOLDER / file, **arguments), speech_frames(file)
     exact, session = model.stream().process(frames), onnxruntime_session(quantised(onnx.load(FOLDER / file)))
-    if "time_axis" in arguments:
-        theirs = session.run(None, {"input": frames.swapaxes(0, 1)})[0]
+    (port,) = model.inputs
+    if "state_outputs" not in model.metadata:
+        theirs = session.run(None, {port: frames.swapaxes(0, 1)})[0]
     else:
         theirs, state, names = [], {}, [port.name for port in session.get_outputs()]
         for frame in frames:
-            results = dict(zip(names, session.run(None, feeds_for(model, arguments, frame) | state), strict=True))
-            state = {source: results[target] for source, target in model.metadata["state_outputs"].items()}
-            theirs.append(results[names[0]])
+            results = session.run(None, feeds_for(model, arguments, {port: frame}) | state)
+            state = {source: results[names.index(target)] for source, target in model.metadata["state_outputs"].items()}
+            theirs.append(results[0])
     ours = model.with_precision("int16").stream().process(frames)
     return abs(ours - exact).max(), abs(np.reshape(theirs, exact.shape) - exact).max()
 
@@ -142,23 +148,22 @@ def silero_batch_peers(frames: np.ndarray) -> dict[str, Peer]:
     }
 
 
-def speed_row(title: str, times: dict[str, float], goal: float) -> None:
+def speed_row(title: str, times: dict[str, float]) -> None:
     best = min(times[name] for name in ONNX_PEERS)
-    row(title, *(number(times[name]) for name in (*ONNX_PEERS, "ours")), ratio(best / times["ours"], goal))
+    row(title, *(number(times[name]) for name in (*ONNX_PEERS, "ours")), ratio(best / times["ours"]))
 
 
 def main() -> None:
-    header("Whole models, microseconds", "Model", *ONNX_PEERS, "rnnstream", "Ratio (goal)")
-    frame_times = {published.name: race(one_frame_calls(published)) for published in PUBLISHED}
-    for published in PUBLISHED:
-        speed_row(f"{published.name}, one frame", frame_times[published.name], published.goal)
+    header("Whole models, microseconds", "Model", *ONNX_PEERS, "rnnstream", "Ratio")
+    for name, files in PUBLISHED.items():
+        speed_row(f"{name}, one frame", race(one_frame_calls(files)))
     frames, stream = np.resize(speech_frames("silero-vad"), (512, 576)), silero().stream()
     peers = {name: make(silero_as_sequence(), {"input": frames}) for name, make in ONNX_PEERS.items()}
     times = race({**agreeing(peers, stream.process(frames)), "ours": lambda: stream.process(frames)})
-    speed_row("Silero VAD, 512 frames in one `process`", times, 1.5)
+    speed_row("Silero VAD, 512 frames in one `process`", times)
     call, frames, y = silero_pool(64)
     times = race({**agreeing(silero_batch_peers(frames), y), "ours": call})
-    speed_row("Silero VAD, 64 streams in one `pool.step`", times, 1.2)
+    speed_row("Silero VAD, 64 streams in one `pool.step`", times)
     capacity = {name: 64 * 32_000 / times[name] for name in times}
     print(
         "\nReal-time Silero streams on one core, 64 at a time:",
@@ -174,10 +179,10 @@ def main() -> None:
         "ORT int8",
         "Error",
     )
-    for published in PUBLISHED:
-        times, (ours, theirs) = frame_times[published.name], rounding_errors(published)
+    for name in ("Silero VAD", "DTLN", "NSNet2", "GTCRN"):
+        times, (ours, theirs) = race(one_frame_calls(PUBLISHED[name], True)), rounding_errors(PUBLISHED[name])
         row(
-            published.name,
+            name,
             number(times["ours"]),
             number(times["int16"]),
             f"{ours:.0e}",
@@ -187,10 +192,7 @@ def main() -> None:
 
     header("Loading, milliseconds", "Model", "From ONNX", "From our file", "ORT")
     with tempfile.TemporaryDirectory() as folder:
-        for file, arguments in [
-            ("silero-vad/silero_vad.onnx", SILERO),
-            *(item for p in PUBLISHED[1:] for item in p.files.items()),
-        ]:
+        for file, arguments in (item for files in PUBLISHED.values() for item in files.items()):
             rs.load(FOLDER / file, **arguments).save(saved := Path(folder, "saved.safetensors"))
             proto = onnx.load(FOLDER / file)
             calls = {

@@ -58,7 +58,7 @@ def tail_latency() -> None:
     )
     for title, ours, theirs in (
         ("LSTM, 128 units", our_call("step", case, case.model)[0], onnxruntime_peer(*case.onnx_model()).call),
-        ("Silero VAD", models.stepper(model, frame)[0], silero_peer.call),
+        ("Silero VAD", models.stepper(model, {"input": frame})[0], silero_peer.call),
     ):
         for name, samples in latencies({"rnnstream": ours, "ORT": theirs}, 1).items():
             row(title, name, *map(number, np.percentile(samples, [50, 99, 99.9])))

@@ -62,6 +62,10 @@ class Length:
         if len(clocks) > 1:
             raise NoRuleError("it combines the lengths of two inputs")
         period = math.lcm(self.period, second.period)
+        if period == 1:
+            start = function(self.values[0], second.values[0])
+            growth = function(self.values[0] + self.growth, second.values[0] + second.growth) - start
+            return Length((start,), growth, max(clocks) if growth else 0)
         return Length.of(lambda steps: function(self(steps), second(steps)), period, max(clocks, default=0))
 
     def __add__(self, other: "Length | int") -> "Length":

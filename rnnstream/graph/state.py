@@ -39,7 +39,8 @@ class StateMap:
         self.sources: Array | None = None
         self.places: Array | None = None
         if not (in_order and self.size == self.visible):
-            parts = [np.arange(at.start, at.stop)[slice(None) if some is None else some] for at, some in held]
+            everything = np.arange(self.visible)
+            parts = [everything[at][slice(None) if some is None else some] for at, some in held]
             self.sources = np.concatenate([np.empty(0, int), *parts])
             found, self.places = np.unique(self.sources, return_index=True)
             require(len(found) == self.visible, "No node keeps some of the state.")

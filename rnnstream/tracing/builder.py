@@ -4,6 +4,7 @@ import numpy as np
 
 from rnnstream.common.arrays import Array
 from rnnstream.graph.frame import Graph
+from rnnstream.graph.functions import IDENTITY
 from rnnstream.graph.node import Node, Timed, View, whole
 from rnnstream.graph.stateless import Copy, Elementwise, Exact, Lookup, Scan
 from rnnstream.graph.temporal import Bound, Remember, Spread
@@ -115,7 +116,9 @@ class Builder:
 
     def add(self, op: Op) -> None:
         graph, node = self.graph, op.node
-        if isinstance(node, Elementwise | Exact):
+        if isinstance(node, Elementwise) and node.formula == IDENTITY:
+            results = [self.whole_value(op.operands[0], True).value]
+        elif isinstance(node, Elementwise | Exact):
             width = self.row_width(op.operands)
             views = [self.view(column.reshape(-1, width), len(op.operands) > 1) for column in op.operands]
             results = [graph.add(node.with_operands(lambda placeholder: views[placeholder.value])).value]

@@ -16,7 +16,7 @@ from rnnstream.tracing import layout, sizes
 from rnnstream.tracing.layout import as_operand, dtype_of
 from rnnstream.tracing.sizes import Size
 from rnnstream.tracing.tensor import Operand, Tensor, memory_order
-from rnnstream.tracing.tracer import FIRST, SECOND, UnsupportedError, active
+from rnnstream.tracing.tracer import FIRST, SECOND, ZERO, UnsupportedError, active
 
 BOOL = np.dtype(bool)
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
@@ -53,6 +53,17 @@ def _emit(node: Elementwise | Exact, tensors: list[Tensor], dtype: np.dtype[Any]
     order = memory_order(spread[lead])
     (result,) = tracer.emit(node, [addresses.transpose(order).reshape(-1, 1) for addresses in spread], 1)
     return tensors[0].holding(result.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)), dtype)
+
+
+def with_axis_innermost(x: Tensor, axis: int) -> Tensor:
+    """The same, copied if need be, so that elements along this axis are neighbours in memory."""
+    tracer, moved = active(), np.moveaxis(x.addresses, axis, -1)
+    if (np.diff(moved) == 1).mean() > 0.5 or tracer.is_constant(moved) or (x.timeline and x.timeline.head):
+        return x
+    is_zero = moved == ZERO
+    addresses = np.zeros(moved.shape, np.int64)
+    addresses[~is_zero] = tracer.emit(Elementwise(formula=IDENTITY, a=FIRST), [moved[~is_zero][:, None]], 1)[0][:, 0]
+    return x.changed(addresses=np.moveaxis(addresses, -1, axis))
 
 
 def exact(x: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def _with_state(tracer: Tracer, graph: Graph, names: Mapping[int, str], op: Op) 
     if values_in(initial) <= names.keys():
         for run in np.split(initial, np.flatnonzero(np.diff(initial >> VALUE_SHIFT)) + 1):
             name, elements = names[int(run[0]) >> VALUE_SHIFT], run & OFFSET
-            is_whole = np.array_equal(elements, np.arange(tracer.sizes[int(run[0]) >> VALUE_SHIFT]))
+            is_whole = len(run) == tracer.sizes[int(run[0]) >> VALUE_SHIFT] and bool((np.diff(run) == 1).all())
             parts.append(Part(name, None if is_whole else elements))
     elif tracer.is_constant(initial):
         sizes = node.cell.state if isinstance(node, Recur) else {"state": len(initial)}

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT32
-from rnnstream.graph.stateless import Reduce
+from rnnstream.graph.stateless import SHORTEST_RUN, Reduce
 from rnnstream.graph.weights import Constant
 from rnnstream.tracing import along_time, layout, reductions, sizes
-from rnnstream.tracing.elementwise import add, apply, divide, where
+from rnnstream.tracing.elementwise import add, apply, divide, where, with_axis_innermost
 from rnnstream.tracing.indexing import has_time_at, ones_along_time, pad_along, repeat_along, take
 from rnnstream.tracing.layout import as_tensor, expand_dims, moveaxis, reshape, transpose
 from rnnstream.tracing.products import product
@@ -88,6 +88,9 @@ def convolve(x: Operand, w: Constant, bias: Constant | None, windows: Sequence[S
     x = layout.static_along(as_tensor(x), [1], "takes as channels")
     if x.shape[1] != inputs * groups or outputs % groups or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f"weights of shape {w.shape} in {groups} groups do not fit {x.shape[1]} channels")
+    if inputs * groups >= SHORTEST_RUN and math.prod(w.shape[2:]) > 1:
+        # Turning the input round once is cheaper than doing so for each tap.
+        x = with_axis_innermost(x, 1)
     # (batch, *outputs, *taps, channel)
     gathered = along_time.settled(moveaxis(patches(x, windows), 1, -1))
     lead, taps = gathered.addresses.shape[: 1 + space], math.prod(w.shape[2:])
