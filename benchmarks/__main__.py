@@ -12,6 +12,7 @@ SECTIONS = {
     "layers": ("layers", ()),
     "odd": ("layers", (True,)),
     "models": ("models", ()),
+    "modules": ("modules", ()),
     "bandwidth": ("bandwidth", ()),
     "realtime": ("realtime", ()),
     "training": ("training", ()),

@@ -4,7 +4,7 @@ import sys
 
 from rnnstream.engine.config import get_include, show_config
 from rnnstream.formats.load import load
-from rnnstream.formats.pytorch import from_torch
+from rnnstream.formats.torch.importer import from_torch
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual, Reverse, Sequential

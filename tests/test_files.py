@@ -164,6 +164,31 @@ def test_a_state_dict_in_safetensors_loads_by_prefix(tmp_path):
         rs.load(path, time_axis=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("m.tflite", b"TFL3", "TFLite.*tf2onnx"),
+        ("m.jit", b"PK", "TorchScript.*torch.onnx.export"),
+        ("m.npz", b"PK", "NumPy arrays"),
+        ("m.nam", {"architecture": "WaveNet"}, "WaveNet"),
+        ("m.nam", {"architecture": "LSTM", "version": "0.8.0"}, "0.5 to 0.7"),
+        ("m.json", {"layers": 3, "residual_channels": 16}, "not RTNeural's format"),
+        ("m.json", {"model_data": {"model": "GatedConvNet", "layers": 9}}, "GatedConvNet"),
+    ],
+)
+def test_a_format_that_we_do_not_read_is_named(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+    with pytest.raises(ValueError, match=message):
+        rs.load(tmp_path / name)
+
+
+def test_aida_x_may_have_a_null_gain_and_its_rate_in_the_metadata(tmp_path):
+    (_, aida, output), x = amp_files(1, 0), normal(9, 1)
+    (tmp_path / "m.aidax").write_text(json.dumps(aida | {"in_gain": None, "metadata": {"samplerate": "44100"}}))
+    assert rs.load(tmp_path / "m.aidax").metadata == {"sample_rate": 44100}
+    assert_allclose(rs.load(tmp_path / "m.aidax").run(x).y, output(x) / 10, atol=1e-6)
+
+
 def test_a_pickle_is_never_opened(tmp_path):
     (tmp_path / "model.pt").write_bytes(pickle.dumps({}))
     with pytest.raises(ValueError, match="can run code"):

@@ -31,6 +31,8 @@ x[1]; x[:, ::-2]; x[..., None, 1:]; x[[2, 0]]; x[[0, 1], [3, 2]]; x[:, np.array(
 x.reshape(2, -1); x.ravel(); np.moveaxis(x[None], 0, 2); np.concatenate([x, np.ones((1, 4))]); np.stack([x, -x], 1)
 np.hstack([x, x]); np.vstack([x, x[0]]); np.split(x, 2, 1)[1]; np.roll(x, 1, 1); np.roll(x, 5); np.flip(x); x.copy()
 np.pad(x, 1); np.pad(x, (1, 2), "reflect"); np.tile(x, (2, 1)); np.repeat(x, 2, 0); np.broadcast_to(x, (2, 3, 4))
+np.diff(x < 0); (x * 9e3).astype(np.int16).sum(); (x > 0) @ (x.T > 0); x[None][:, [0, 1], ..., [1, 2]]
+np.argmax(x, keepdims=True); np.hypot(x * 1e22, 1); np.cumsum((abs(x) * 90).astype(np.uint8))
 np.append(x[0], 1.0); np.zeros_like(x) + x[0]; np.take_along_axis(x, x.argmax(1, keepdims=True), 1); sum(x)
 """
 

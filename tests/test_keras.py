@@ -213,3 +213,16 @@ def test_weights_outside_the_file_are_not_read(tmp_path):
         file["model_weights/rnn/rnn/w9:0"] = h5py.ExternalLink(other, "model_weights/rnn/rnn/w9:0")
     with pytest.raises(ValueError, match="outside the file"):
         rs.load(path)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_cudnn_layers(kind, tmp_path):
+    theirs, x = randomised(keras.Sequential([keras.Input((6, 3)), getattr(L, kind)(4, **SEQUENCES)])), normal(2, 6, 3)
+    kernel, recurrent, bias = theirs.get_weights()
+    # As Keras 2 converts them.
+    kernel = np.hstack([k.T.reshape(k.shape) for k in np.hsplit(kernel, kernel.shape[1] // 4)])
+    recurrent = np.hstack([k.T for k in np.hsplit(recurrent, recurrent.shape[1] // 4)])
+    weights = {"rnn": [kernel, recurrent, np.hstack([bias / 4, 0.75 * bias]) if kind == "LSTM" else bias.ravel()]}
+    layers = [{"class_name": f"CuDNN{kind}", "config": {"name": "rnn", "units": 4, **SEQUENCES}}]
+    model = rs.load(write_keras_2(tmp_path / "m.h5", "2.2.4", layers, weights))
+    assert_allclose(model.run(x).y, theirs.predict(x, verbose=0), atol=2e-5)

@@ -72,5 +72,15 @@ def passes(case, folder):
 @pytest.mark.parametrize("op", [*sorted(OPERATORS), None])
 def test_no_node_case_is_wrong(op, tmp_path):
     verdicts = [passes(case, tmp_path) for case in cases_by_operator()[op]]
-    # These have only constant inputs, or only cases in opsets older than ours.
-    assert any(verdicts) or op in ("Constant", "ConstantOfShape", "Range", "Not")
+    # These have only constant inputs, only cases in opsets older than ours, or ports that are no plain tensors.
+    exempt = (
+        "Constant",
+        "Range",
+        "Not",
+        "Sequence",
+        "SplitToSequence",
+        "ConcatFromSequence",
+        "DynamicQuantize",
+        "com.",
+    )
+    assert any(verdicts) or op.startswith(exempt)

@@ -187,3 +187,14 @@ def test_torch_exports(exporter):
         wanted = np.concatenate([expected(path, x=row[None])["y"] for row in x])
         assert_outputs(rs.load(path, time_axis=1).run(x).y, {"y": wanted})
         assert_outputs(rs.load(path, shapes={"x": x[:1].shape}).run(x).y[:, 0], {"y": wanted})
+
+
+@pytest.mark.parametrize("name", ["gru", "masking", "static", "s2s"])
+def test_keras_exports(name):
+    path = shared("models", "keras-exports", f"{name}.onnx")
+    model = rs.load(path, time_axis=1)
+    feeds = {port: normal(3, 12, 4, seed=k).astype("f") for k, port in enumerate(model.inputs)}
+    next(iter(feeds.values()))[1, 4:7] = 0
+    feeds |= {port: normal(3, 3).astype("f") for port in model.given}
+    assert_outputs(model.run(feeds).y, expected(path, **feeds))
+    assert "recur" in ops_of(model) or name == "masking"

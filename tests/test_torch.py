@@ -70,9 +70,9 @@ def without(key):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (lambda: Custom(2, 3), "torch.onnx.export"),
+        (lambda: Custom(2, 3), "needs an example"),
         (lambda: nn.GELU(), "no layer for GELU"),
-        (lambda: nn.Conv1d(2, 3, 3, padding=1), "no layer for Conv1d"),
+        (lambda: [nn.Conv1d(2, 3, 3, padding=1)], "no layer for Conv1d"),
         (lambda: nn.RNN(2, 3).state_dict(), "nonlinearity="),
         (lambda: nn.Embedding(2, 3).state_dict(), "kind="),
         (lambda: nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)).state_dict(), r"prefix=.*\['0', '1'\]"),

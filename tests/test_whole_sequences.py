@@ -100,7 +100,7 @@ def test_inputs_that_hold_for_a_whole_sequence(tmp_path):
     moved = model.stream(state=rs.State.from_bytes(pool.get_state(handles[0]).to_bytes()))
     assert_same_bits(np.concatenate([first[:, 0], moved.process(x[2:, 1])])[:, 0], y[:, 1])
     with pytest.raises(ValueError, match=r"hold for a whole sequence, \['item', 'lengths', 'static'\]"):
-        model.stream()
+        model.stream(state=model.initial_state)
 
 
 def test_the_fallback_is_an_ordinary_model_with_a_bounded_cache(tmp_path, monkeypatch):
@@ -121,3 +121,57 @@ def test_the_fallback_is_an_ordinary_model_with_a_bounded_cache(tmp_path, monkey
         model.save(tmp_path / "saved")
     model.at_length(8).save(tmp_path / "saved")
     assert_allclose(rs.load(tmp_path / "saved").stream().step(x[:1]), model.run(x[:1]).y, atol=1e-6)
+
+
+def test_the_fallback_refuses_to_move_a_time_axis_that_it_cannot_find(tmp_path):
+    b, x = Builder(), normal(2, 6, 3)
+    model = rs.load(
+        b.save(tmp_path, y=b.Einsum(b.input("x", ["B", "T", 3]), "x", equation="bik,bjk->bij")), time_axis=1
+    )
+    for arguments in ({"mask": normal(2, 6) > 0}, {"layout": "TNS"}):
+        with pytest.raises(ValueError, match="may have a time axis"):
+            model.run(x, **arguments)
+
+
+def test_a_row_too_short_for_the_graph_changes_nothing_for_the_others(tmp_path):
+    b, x = Builder(), normal(7, 2, 3)
+    steps = b.Transpose(b.input("x", ["B", "T", 3]), perm=[1, 0, 2])
+    y = b.cell("GRU", b.Sub(steps, b.ReduceMean(b.Slice(steps, [0], [5], [0]), [0])), 3, 4)[0]
+    path = b.save(tmp_path, y=b.Transpose(b.Squeeze(y, [1]), perm=[1, 0, 2]))
+    model, mask = rs.load(path, time_axis=1), np.array([[1, 0, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 0, 0]], bool).T
+    y, state = model.run(x, model.initial_state, mask=mask, layout="TNS")
+    assert list(state) == list(model.initial_state)
+    assert not y[~mask].any()
+    for row in range(2):
+        assert_allclose(y[mask[:, row], row], expected(path, x=x[None, mask[:, row], row])["y"][0], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["same", "pooled"])
+def test_the_state_after_a_padded_end_starts_a_new_sequence(tmp_path, kind):
+    (_, model), x = load(tmp_path, kind), normal(6, 3)
+    state = model.run(x[:3]).state
+    stream, wanted = model.stream(state=state, delayed=True), model.run(x, {k: state[k] for k in ("0.c", "0.y")}).y
+    assert_same_bits(stream.process(x)[model.latency :], wanted[: len(wanted) - model.latency])
+    if model.latency:
+        with pytest.raises(ValueError, match="middle of a stream"):
+            model.run(x, stream.state)
+
+
+def test_a_cache_under_a_stride_streams(tmp_path):
+    b, x, cache = Builder(), normal(1, 3, 8), normal(1, 3, 2, seed=1)
+    joined = b.Concat(b.input("cache", [1, 3, 2]), b.input("x", [1, 3, "T"]), axis=2)
+    path = b.save(tmp_path, y=b.Conv(joined, b.random(2, 3, 3), strides=[2]), rest=b.Slice(joined, [-2], [2**62], [2]))
+    model = rs.load(path, time_axis=2)
+    for steps in (8, 5):
+        y, state = model.run(x[..., :steps], {"cache": cache})
+        assert_outputs({"y": y, "rest": state.cache[0]}, expected(path, x=x[..., :steps], cache=cache))
+    assert_same_bits(model.stream().process(x[0].T)[:, 0], model.run(x).y[0].T)
+
+
+def test_a_cell_along_frequency_streams_under_a_free_batch(tmp_path):
+    b, x = Builder(), normal(2, 5, 6, 3)
+    rows = b.Reshape(b.input("x", ["B", "T", 6, 3]), [-1, 6, 3])
+    zeros = b.ConstantOfShape(b.Concat([1], b.Shape(rows, end=1), [4], axis=0))
+    y = b.Transpose(b.cell("GRU", b.Transpose(rows, perm=[1, 0, 2]), 3, 4, "", zeros)[0], perm=[2, 0, 1, 3])
+    path = b.save(tmp_path, y=b.Reshape(y, b.Concat(b.Shape("x", end=3), [4], axis=0)))
+    assert_allclose(rs.load(path, time_axis=1).stream().process(x[1])[:, 0], expected(path, x=x)["y"][1], atol=1e-5)

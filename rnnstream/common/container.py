@@ -16,7 +16,20 @@ from rnnstream.common.arrays import Array
 VERSIONS = {"model": 2, "state": 1}  # the latest of each kind of file
 KERAS_SUFFIXES, JSON_SUFFIXES = (".h5", ".hdf5", ".keras"), (".json", ".nam", ".aidax")
 PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
-UNREAD_SUFFIXES = (".ort", ".tflite", ".pb", ".jit", ".pt2", ".npz", ".npy", ".zip", ".csv", ".wav")
+_TF2ONNX = "python -m tf2onnx.convert --output model.onnx"
+_PYTORCH_EXPORT = 'Export it with torch.onnx.export(torch.{}.load(path), example, "model.onnx"{}).'
+UNREAD_SUFFIXES = {
+    ".tflite": f"a TFLite file. Load the Keras file that it was made from, or run: {_TF2ONNX} --tflite FILE",
+    ".pb": f"a TensorFlow graph. Convert it with: {_TF2ONNX} --saved-model FOLDER",
+    ".jit": f"TorchScript. {_PYTORCH_EXPORT.format('jit', ', dynamo=False')}",
+    ".pt2": f"an exported PyTorch program. {_PYTORCH_EXPORT.format('export', '')}",
+    ".ort": "in ONNX Runtime's own format. Load the .onnx file that it was made from.",
+    **dict.fromkeys(
+        (".npz", ".npy"), "NumPy arrays, and no model. Pass them to layers, or to from_torch as a state dict."
+    ),
+    ".zip": "an archive without Deeplearning4j's configuration.json. Unpack the model from it.",
+    **dict.fromkeys((".csv", ".wav"), "data, and no model."),
+}
 FOREIGN_SUFFIXES = (".onnx", *UNREAD_SUFFIXES, *KERAS_SUFFIXES, *JSON_SUFFIXES, *PICKLE_SUFFIXES)
 
 

@@ -1,5 +1,6 @@
 """Amp models in JSON: RTNeural and AIDA-X, GuitarML, and Neural Amp Modeler's LSTM."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_count, as_exact
 from rnnstream.formats.keras.cells import KINDS, keras_cell
-from rnnstream.formats.pytorch import from_torch
+from rnnstream.formats.torch.layers import to_layers
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Residual, Sequential
@@ -20,6 +21,12 @@ def is_amp(content: Mapping[str, Any]) -> bool:
 
 
 def load_amp(content: Mapping[str, Any], precision: Any) -> Layer:
+    if "layers" in content and "in_shape" not in content:
+        raise ValueError(
+            "It lists layers, but has no in_shape, so it is not RTNeural's format. Export the network to ONNX."
+        )
+    if str(content.get("model_data", {}).get("model", "SimpleRNN")) != "SimpleRNN":
+        raise ValueError(f"It is a {content['model_data']['model']}, not a SimpleRNN. Export the network to ONNX.")
     read = _nam if "architecture" in content else _guitarml if "model_data" in content else _rtneural
     model = Sequential(*read(content), dtype=precision)
     places = [content, content.get("metadata") or {}, content.get("model_data") or {}]
@@ -61,7 +68,7 @@ def _rtneural(content: Mapping[str, Any]) -> list[Layer]:
     if unsupported:
         raise ValueError(f"It uses what rnnstream does not support: {', '.join(dict.fromkeys(unsupported))}.")
     layers = _with_skip(layers, content.get("in_skip"))
-    in_gain, out_gain = (10 ** (float(content.get(key, 0)) / 20) for key in ("in_gain", "out_gain"))
+    in_gain, out_gain = (10 ** (float(content.get(key) or 0) / 20) for key in ("in_gain", "out_gain"))
     before: list[Layer] = [Scale([in_gain] + [1] * (inputs - 1), dtype="float64")] * (in_gain != 1)
     after: list[Layer] = [Scale([out_gain] * width, dtype="float64")] * (out_gain != 1)
     return before + layers + after
@@ -97,9 +104,9 @@ def _guitarml(content: Mapping[str, Any]) -> list[Layer]:
     settings, weights = content["model_data"], content["state_dict"]
     if stray := [name for name in weights if not name.startswith(("rec.", "lin."))]:
         raise ValueError(f"Its state_dict has keys that fit nowhere: {stray}.")
-    stack = from_torch(weights, prefix="rec", nonlinearity="tanh", dtype="float64")
+    stack = to_layers(weights, "float64", prefix="rec", nonlinearity="tanh")
     cells = list(stack) if isinstance(stack, Sequential) else [stack]
-    head = from_torch(weights, prefix="lin", kind="Linear", dtype="float64")
+    head = to_layers(weights, "float64", prefix="lin", kind="Linear")
     found = {"unit_type": type(cells[0]).__name__, "input_size": stack.input_size, "hidden_size": stack.output_size}
     found |= {"num_layers": len(cells), "output_size": head.output_size}
     if wrong := {key: (settings[key], value) for key, value in found.items() if settings.get(key, value) != value}:
@@ -109,7 +116,11 @@ def _guitarml(content: Mapping[str, Any]) -> list[Layer]:
 
 def _nam(content: Mapping[str, Any]) -> list[Layer]:
     if str(content["architecture"]).strip().upper() != "LSTM":
-        raise ValueError(f"Its architecture is {content['architecture']!r}; rnnstream runs NAM's LSTM only.")
+        raise ValueError(
+            f"Its architecture is {content['architecture']!r}; rnnstream runs NAM's LSTM only. Export others to ONNX."
+        )
+    if not re.match(r"0\.[5-7]\.", str(content.get("version"))):
+        raise ValueError(f"Its version is {content.get('version')}; rnnstream reads NAM's files of 0.5 to 0.7.")
     inputs, units, depth = (
         as_count(key, content["config"][key]) for key in ("input_size", "hidden_size", "num_layers")
     )

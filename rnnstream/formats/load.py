@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rnnstream.common import container
-from rnnstream.common.container import JSON_SUFFIXES, KERAS_SUFFIXES, PICKLE_SUFFIXES
+from rnnstream.common import archives, container
+from rnnstream.common.container import JSON_SUFFIXES, KERAS_SUFFIXES, PICKLE_SUFFIXES, UNREAD_SUFFIXES
 from rnnstream.common.limits import LARGEST_FILE, LARGEST_TEXT, check_limit
 from rnnstream.formats.advice import MissingArgumentsError
 from rnnstream.formats.native import load_native
-from rnnstream.formats.pytorch import from_torch
+from rnnstream.formats.torch.layers import to_layers
 from rnnstream.models.model import Model, check_precision
 
 ONNX_ARGUMENTS = ("state", "constants", "shapes", "time_axis")
-STATE_DICT_ARGUMENTS = ("prefix", "kind", "nonlinearity")
+STATE_DICT_ARGUMENTS = ("prefix", "kind", "nonlinearity", "dilation", "eps")
 # What reading a file that is not what it claims to be can raise.
 MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ArithmeticError, RecursionError, StopIteration)
 
@@ -30,10 +30,12 @@ def load(
     prefix: str | None = None,
     kind: str | None = None,
     nonlinearity: str | None = None,
+    dilation: int | None = None,
+    eps: float | None = None,
     hard_sigmoid_slope: float | None = None,
     dtype: Any = None,
 ) -> Model:
-    """Load an ONNX (.onnx), Keras (.h5, .keras), amp (.json, .nam) or safetensors file.
+    """Load an ONNX (.onnx), Keras (.h5, .keras), Deeplearning4j, amp (.json, .nam) or safetensors file.
 
     A file is loaded right, or refused with a ValueError that names the cause and, where an argument
     would help, the call that would work.
@@ -48,7 +50,7 @@ def load(
         ONNX: the shapes of inputs that the file leaves open.
     time_axis : int or dict, optional
         ONNX: the inputs' time axis, for a file that takes whole sequences.
-    prefix, kind, nonlinearity : str, optional
+    prefix, kind, nonlinearity, dilation, eps : optional
         PyTorch state dicts: as for `from_torch`.
     hard_sigmoid_slope : float, optional
         Keras: 0.2 or 1 / 6, for a file that uses hard_sigmoid and does not state its version.
@@ -57,7 +59,7 @@ def load(
     """
     path = Path(path)
     names = (*ONNX_ARGUMENTS, *STATE_DICT_ARGUMENTS, "hard_sigmoid_slope")
-    values = (state, constants, shapes, time_axis, prefix, kind, nonlinearity, hard_sigmoid_slope)
+    values = (state, constants, shapes, time_axis, prefix, kind, nonlinearity, dilation, eps, hard_sigmoid_slope)
     arguments = {name: value for name, value in zip(names, values, strict=True) if value is not None}
     precision = None if dtype is None else check_precision(dtype)
     if not path.is_file():
@@ -93,6 +95,12 @@ def _read(path: Path, arguments: dict[str, Any], precision: str | None) -> Model
         from rnnstream.formats.keras.importer import load_keras
 
         return load_keras(path, dtype, **_only(arguments, "a Keras file", "hard_sigmoid_slope"))
+    if "configuration.json" in archives.member_names(path):
+        from rnnstream.formats.dl4j.importer import load_dl4j
+
+        return load_dl4j(path, precision, **_only(arguments, "a Deeplearning4j file"))
+    if suffix in UNREAD_SUFFIXES:
+        raise ValueError(f"It is {UNREAD_SUFFIXES[suffix]}")
     if suffix in JSON_SUFFIXES:
         from rnnstream.formats.amps import is_amp, load_amp
 
@@ -115,4 +123,4 @@ def _read(path: Path, arguments: dict[str, Any], precision: str | None) -> Model
             model = load_native(metadata, arrays)
             return model if precision is None else model.with_precision(precision)
         weights = arrays
-    return from_torch(weights, dtype=dtype, **_only(arguments, "a state dict", *STATE_DICT_ARGUMENTS))
+    return to_layers(weights, dtype, **_only(arguments, "a state dict", *STATE_DICT_ARGUMENTS))

@@ -17,7 +17,7 @@ class Program:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.timing = graph, resolve(graph)
-        self.state = StateMap(self.timing.graph)
+        self.state, self.conditions = StateMap(self.timing.graph), graph.conditions + self.timing.conditions
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 
     def __reduce__(self) -> tuple[type["Program"], tuple[Graph]]:
@@ -33,7 +33,7 @@ class Program:
         """Then the driver alone can see to lengths and masks, and `run` needs no padding."""
         timing, ports = self.timing, self.graph.inputs + self.graph.outputs
         in_step = all(port.length in (T, None) and not port.flipped for port in ports)
-        return in_step and timing.hop == 1 and timing.frames == [T] and not (timing.countdowns or self.graph.conditions)
+        return in_step and timing.hop == 1 and timing.frames == [T] and not (timing.countdowns or self.conditions)
 
     @cached_property
     def folds(self) -> list[Fold]:
@@ -46,10 +46,12 @@ class Program:
             if port.flipped:
                 return f"its output {port.name!r} is in reverse order"
         for node in self.graph.nodes:
-            if isinstance(node, Timed) and node.reverse:
+            if isinstance(node, Timed) and node.reverse and not isinstance(node, Fold):
                 return f"{node.name} reads its input backwards, so it needs frames that have not arrived"
         held = values_held_for_sequences(self.graph, rates_of(self.graph)) if self.folds else set()
         for fold in self.folds:
+            if fold.reverse:
+                return f"{fold.name} takes the first step, which is found in a pass of its own over the whole sequence"
             if fold.reduction != "last" or fold.out in held:
                 return f"{fold.name} needs the whole sequence, and so frames that have not arrived"
         return None

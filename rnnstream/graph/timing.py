@@ -16,7 +16,7 @@ from rnnstream.common.limits import LARGEST_TENSOR, LONGEST_HOP, check_limit
 from rnnstream.graph.delays import ANY_TIME, certain_from, earliest_delays, is_read_past_end, postpone_early_values
 from rnnstream.graph.demand import demands_of, rates_of, sequence_operands, values_held_for_sequences
 from rnnstream.graph.frame import Graph, Port, StateArray
-from rnnstream.graph.lengths import Length, NoRuleError, T
+from rnnstream.graph.lengths import Condition, Length, NoRuleError, T
 from rnnstream.graph.node import Node, Part, Seeded, Timed, View, require, whole
 from rnnstream.graph.schedule import collapsed_values
 from rnnstream.graph.stateless import Checked
@@ -50,6 +50,7 @@ class Timing:
     frames: list[Length] = field(default_factory=lambda: [T])  # a sequence takes the most of these
     # The state that counts the slots which are left, and how many there are at the start.
     countdowns: dict[str, Length] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)  # besides those of the source's graph
 
     @property
     def resamples(self) -> bool:
@@ -110,6 +111,7 @@ class _Resolver:
         self.views: dict[int, View] = {}  # our whole value for each of the source's
         self.made: dict[tuple[object, ...], View] = {}
         self.countdowns: dict[str, Length] = {}
+        self.conditions: list[Condition] = []
 
     def slots_at(self, rate: Fraction) -> int:
         return rate.numerator * self.hop // rate.denominator
@@ -151,7 +153,16 @@ class _Resolver:
         self.slots += [1] * (len(self.graph.sizes) - len(self.slots))
         frame_sizes = [slots * size for slots, size in zip(self.slots, self.graph.sizes, strict=True) if slots > 1]
         check_limit("The size of a frame", max(frame_sizes, default=0), LARGEST_TENSOR)
-        return Timing(self.graph, self.slots, self.hop, self.lead, self.output_delays, self.frames, self.countdowns)
+        return Timing(
+            self.graph,
+            self.slots,
+            self.hop,
+            self.lead,
+            self.output_delays,
+            self.frames,
+            self.countdowns,
+            self.conditions,
+        )
 
     def counted(self, view: View, slots: int) -> View:
         """Note that the values made since the last time have `slots`."""
@@ -298,8 +309,10 @@ class _Resolver:
         require(sources.max() < slots * node.stride, "a window reads ahead of its frame")
         if node.head and (source_delay or self.lead or sources.min() < -node.head):
             raise NoRuleError(f"{node.name} does not simply continue from the steps that it is given")
-        if node.head and not node.initial and self.frames != [T]:
-            raise NoRuleError(f"{node.name} keeps a cache, but the model runs past its input's end")
+        if node.head and not node.initial:
+            if [frames(0) for frames in self.frames] != [0]:
+                raise NoRuleError(f"{node.name} keeps a cache, but the model runs past its input's end")
+            self.conditions += [Condition(T % self.hop, True, node.name)] * (self.hop > 1)
         if not node.state and not node.head and sources.shape == (self.slots[x.value], 1) and not sources[0, 0]:
             return x
         return self.history(x, sources, len(node.taps) * x.width, node)

@@ -63,6 +63,16 @@ cdef class Arrangement:
         # The source folds the batch into another axis, so keep the input's order of the two.
         return Axes(frame.own.time, frame.own.time + 1) if self.axes.time == 0 else Axes(frame.own.time + 1, 0)
 
+    def has_axes_of(self, port):
+        """Whether time comes where it does in the port's source, leaving aside a batch that the call lacks."""
+        cdef Axes axes = self.axes
+        if self.as_in_source:
+            return True
+        if axes.batch == NO_AXIS:
+            return port.time_axis == (port.batch_axis == 0)
+        time = len(port.shape) if axes.time == LAST_AXIS else axes.time
+        return (time, axes.batch) == (port.time_axis, port.batch_axis)
+
     def view(self, Frame frame not None, x, steps=None):
         """A port's array as (time, row, feature). It must have `steps`, if those are given."""
         cdef Axes axes = self.axes_of(frame)

@@ -9,6 +9,7 @@ from rnnstream.graph import storage
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.program import Program
 from rnnstream.models.model import Model, Result
+from rnnstream.models.state import State
 
 if TYPE_CHECKING:
     from rnnstream.models.per_length import Source
@@ -34,7 +35,8 @@ class GraphModel(Model):
         self._weights = {
             name: read_only(w.astype(self.dtype, copy=False)) for name, w in weights.items() if name in shapes
         }
-        self._compiled, self._source = Program(graph), source if graph.conditions else None
+        self._compiled = Program(graph)
+        self._source = source if self._compiled.conditions else None
 
     @property
     def _program(self) -> Program:
@@ -60,13 +62,16 @@ class GraphModel(Model):
         assert self._source
         return PerLengthModel(self._source, self._graph, "", self._precision, self._layout, self._weights)
 
-    def _run_at_odd_length(self, problem: str, *arguments: Any) -> Result:
-        if self._source is None:
+    def _run_at_odd_length(self, problem: str, x: Any, state: State, *arguments: Any) -> Result:
+        """The source can start only from its own state ports, and gives back only those."""
+        ports, initial = self.metadata.get("state_outputs", {}), self.initial_state
+        if self._source is None or any((state[name] != initial[name]).any() for name in initial.keys() - ports):
             raise ValueError(problem)
         try:
-            return self._per_length.run(*arguments)
+            y, final = self._per_length.run(x, {name: state[name] for name in ports}, *arguments)
         except ValueError as error:
             raise ValueError(problem) from error
+        return Result(y, State({**state, **final}))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

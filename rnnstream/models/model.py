@@ -124,7 +124,10 @@ class Model(ABC):
 
     @property
     def initial_state(self) -> State:
-        return self._state_layout.unpack(self._state_layout.initial.copy(), False)
+        state = self._state_layout.unpack(self._state_layout.initial.copy(), False)
+        for port in self._graph.given:
+            del state._arrays[port.name]
+        return state
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
         """Return a model with some or all weights replaced by copies of these."""
@@ -204,17 +207,20 @@ class Model(ABC):
             y, lines, batched = self._binder.run(x, state, max_ts_length, mask, layout, self._layout, threads)
             return Result(y, self._state_layout.unpack(lines, batched))
         call = padded.read_call(self._binder, x, max_ts_length, mask, layout, self._layout)
-        if problem := padded.unmet_condition(program.graph, call):
-            return self._run_at_odd_length(problem, x, state, max_ts_length, mask, layout, threads)
-        states = self._state_layout
+        states, batched = self._state_layout, call.where.batch is not None
         lines = states.pack(state, call.where.batch, call.given)
-        if self.latency != 0 and state is not None:
-            # Such a call is a whole sequence, so only the source's own state goes on.
-            lines = np.where(states.with_role("derived"), states.initial, lines)
+        if problem := padded.unmet_condition(program, call):
+            return self._run_at_odd_length(
+                problem, x, states.unpack(lines, batched), max_ts_length, mask, layout, threads
+            )
+        if self.latency != 0 and (lines != states.initial)[:, states.derived].any():
+            raise ValueError("This state is from the middle of a stream, and run() on this model starts a sequence.")
         y = padded.run(program, self._binder, call, lines, threads)
-        return Result(y, states.unpack(lines, call.where.batch is not None))
+        # A row that was padded has ended, so only the source's own state goes on.
+        has_ended = np.any([length % self.hop for length in call.lengths.values()], 0) | (self.latency != 0)
+        return Result(y, states.unpack(np.where(has_ended[:, None] & states.derived, states.initial, lines), batched))
 
-    def _run_at_odd_length(self, problem: str, *arguments: Any) -> Result:
+    def _run_at_odd_length(self, problem: str, x: Any, state: State, *arguments: Any) -> Result:
         raise ValueError(problem)
 
     def __call__(self, x: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rnnstream.common.arrays import Array, as_lengths, by_name
 from rnnstream.engine.plan import Plan
-from rnnstream.graph.frame import Graph, Port
+from rnnstream.graph.frame import Port
 from rnnstream.graph.lengths import T
 from rnnstream.graph.program import Program
 from rnnstream.graph.state import StateMap
@@ -50,13 +50,12 @@ def read_call(binder: Binder, x: Any, max_ts_length: Any, mask: Any, layout: str
     return Call(where, inputs, given, steps, lengths, order)
 
 
-def unmet_condition(graph: Graph, call: Call) -> str | None:
-    for condition in graph.conditions:
+def unmet_condition(program: Program, call: Call) -> str | None:
+    for condition in program.conditions:
         lengths = call.lengths.get(condition.length.clock, np.zeros(0, int))
         if len(odd := lengths[(lengths > 0) & ~condition.holds(lengths)]):
-            need = (
-                "its input to divide evenly" if condition.exact else f"at least {condition.length.holds_from()} steps"
-            )
+            least = condition.length.holds_from()
+            need = "its input to divide evenly" if condition.exact else f"at least {least} steps" if least else "fewer"
             return f"The model cannot run on {odd[0]} steps: {condition.name} needs {need}."
     return None
 
@@ -114,10 +113,16 @@ def _cut(timing: Timing, port: Port, y: Array, call: Call) -> Array:
         y[time >= lengths] = 0
     if port.flipped:
         return np.take_along_axis(y, np.where(time < lengths, lengths - 1 - time, time)[..., None], 0)
-    if call.order is not None and (port.length.values, port.length.growth) == ((0,), 1):
-        y, packed = np.empty_like(y), y
-        np.put_along_axis(y, call.order[..., None], packed, 0)
-    return y
+    return with_gaps(port, y, call)
+
+
+def with_gaps(port: Port, y: Array, call: Call) -> Array:
+    """Under a mask, an output for each frame goes back to its frame. Any other is that of the live frames."""
+    if call.order is None or port.flipped or not port.length or (port.length.values, port.length.growth) != ((0,), 1):
+        return y
+    spread = np.zeros((len(call.order), *y.shape[1:]), y.dtype)
+    np.put_along_axis(spread, call.order[: len(y), :, None], y, 0)
+    return spread
 
 
 def _run_without_input(timing: Timing, plan: Plan, frames: int, lines: Array, threads: int = 1) -> list[Array]:

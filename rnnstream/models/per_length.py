@@ -21,14 +21,14 @@ CACHE_BYTES = 2**28
 
 
 class Source(Protocol):
-    example_steps: int  # a length at which to show its outputs and weights
+    example_lengths: list[dict[str, int]]  # the first is one at which to show its outputs and weights
 
     def at_lengths(self, steps: Mapping[str, int]) -> tuple[Graph, Mapping[str, Array]]:
         """Trace it with these steps for each sequence."""
 
 
 class PerLengthModel(Model):
-    """Of `ports`, only the inputs matter. `weights` take the place of the source's own."""
+    """`ports` has outputs only where a rule has found their axes. `weights` take the place of the source's own."""
 
     _is_traced = True
 
@@ -36,7 +36,7 @@ class PerLengthModel(Model):
         self, source: Source, ports: Graph, reason: str, precision: Any, layout: str, weights: Mapping[str, Array]
     ) -> None:
         super().__init__(precision, layout)
-        self._source, self._ports = source, Graph(inputs=ports.inputs, given=ports.given)
+        self._source, self._ports = source, Graph(inputs=ports.inputs, outputs=ports.outputs, given=ports.given)
         self._reason, self._weights = reason, weights
 
     @cached_property
@@ -70,7 +70,7 @@ class PerLengthModel(Model):
 
     @cached_property
     def _example(self) -> Model:
-        return self.at_length(self._source.example_steps)
+        return self._model_for(tuple(self._source.example_lengths[0].values()))
 
     def _build_graph(self) -> Graph:
         return self._example._graph
@@ -114,41 +114,73 @@ class PerLengthModel(Model):
         layout: str | None = None,
         threads: int = 1,
     ) -> Result:
-        call = padded.read_call(Binder(self._ports, self.dtype), x, max_ts_length, mask, layout, self._layout)
-        clocks, rows = [(port.length or T).clock for port in self._ports.inputs], call.where.rows
+        binder = Binder(self._ports, self.dtype)
+        call = padded.read_call(binder, x, max_ts_length, mask, layout, self._layout)
+        clocks, where = [(port.length or T).clock for port in self._ports.inputs], call.where
         longest = self._model_for(tuple(call.steps[clock] for clock in clocks))
         states, ports = longest._state_layout, longest._graph.outputs
-        start = states.split(states.pack(state, call.where.batch), True)
-        results = {port.name: np.zeros((rows, *port.features), self.dtype) for port in ports}
-        given = {
-            p.name: np.broadcast_to(as_rows(p, call.given[p.name], call.where.batch), (rows, p.size))
-            for p in self._ports.given
-        }
+        start = states.split(states.pack(state, where.batch), True)
+        results = {port.name: np.zeros((where.rows, *port.features), self.dtype) for port in ports}
         lengths = np.stack([call.lengths[clock] for clock in clocks], axis=1)
         for steps in np.unique(lengths[lengths.any(1)], axis=0):
-            chosen, model = np.flatnonzero((lengths == steps).all(1)), self._model_for(tuple(steps.tolist()))
-            frames = {name: array[chosen].reshape(len(chosen), *self.given[name]) for name, array in given.items()}
-            for port, sequence, count in zip(self._ports.inputs, call.inputs, steps, strict=True):
-                window = sequence[:count, chosen].reshape(count, len(chosen), *port.shape)
-                frames[port.name] = np.moveaxis(window, 0, (port.time_axis or 0) + 1)
-            stream = model.stream(len(chosen), state={name: start[name][chosen] for name in start}, threads=threads)
-            y = stream.step({name: frames[name] for name in model.inputs})
-            for port in model._graph.outputs:
-                part = (y[port.name] if isinstance(y, dict) else y).reshape(len(chosen), *port.features)
+            chosen = np.flatnonzero((lengths == steps).all(1))
+            parts, finals = self._run_rows(
+                call, chosen, steps.tolist(), {k: v[chosen] for k, v in start.items()}, threads
+            )
+            for name, part in parts.items():
                 # A shorter row may have a longer output.
-                if any(missing := np.maximum(np.subtract(port.features, results[port.name].shape[1:]), 0)):
-                    results[port.name] = np.pad(results[port.name], [(0, 0), *((0, n) for n in missing)])
-                results[port.name][:, *(slice(size) for size in port.features)][chosen] = part
-            for name, final in stream.state.items():
+                if any(missing := np.maximum(np.subtract(part.shape[1:], results[name].shape[1:]), 0)):
+                    results[name] = np.pad(results[name], [(0, 0), *((0, n) for n in missing)])
+                results[name][:, *map(slice, part.shape[1:])][chosen] = part
+            for name, final in finals.items():
                 start[name][chosen] = final
-        for port in ports:
-            y = results[port.name]
-            is_lone = call.where.batch is None or (port.batch_axis is None and rows == 1)
-            results[port.name] = y[0] if is_lone else np.moveaxis(y, 0, port.batch_axis or 0)
-        final_state = State(
-            start if call.where.batch is not None else {name: array[0] for name, array in start.items()}
-        )
-        return Result(results if len(results) > 1 else results[ports[0].name], final_state)
+        # Without time, an output's shape may still depend on the length.
+        if binder.outputs and all(f.port.length or results[f.port.name][0].size == f.port.size for f in binder.outputs):
+            y = {frame.port.name: _arranged(frame, results[frame.port.name], call) for frame in binder.outputs}
+        else:
+            y = {port.name: self._as_in_source(port, results[port.name], call) for port in ports}
+        final_state = State(start if where.batch is not None else {name: array[0] for name, array in start.items()})
+        return Result(y if len(y) > 1 else y[ports[0].name], final_state)
+
+    def _run_rows(
+        self, call: padded.Call, rows: Array, steps: list[int], state: dict[str, Array], threads: int
+    ) -> tuple[dict[str, Array], State]:
+        """Rows of one length."""
+        model, frames = self._model_for(tuple(steps)), {}
+        for port in self._ports.given:
+            values = as_rows(port, call.given[port.name], call.where.batch)
+            frames[port.name] = np.broadcast_to(values, (call.where.rows, port.size))[rows].reshape(-1, *port.shape)
+        for port, sequence, count in zip(self._ports.inputs, call.inputs, steps, strict=True):
+            window = sequence[:count, rows].reshape(count, len(rows), *port.shape)
+            frames[port.name] = np.moveaxis(window, 0, (port.time_axis or 0) + 1)
+        stream = model.stream(len(rows), state=state, threads=threads)
+        y = stream.step({name: frames[name] for name in model.inputs})
+        ys = zip(model._graph.outputs, y.values() if isinstance(y, dict) else [y], strict=True)
+        return {port.name: part.reshape(len(rows), *port.features) for port, part in ys}, stream.state
+
+    def _as_in_source(self, port: Port, y: Array, call: padded.Call) -> Array:
+        """No rule says whether an output has a time axis, so whatever would have to move one is refused."""
+        first, where = self._ports.inputs[0], call.where
+        is_turned = not where.has_axes_of(first)
+        has_gaps = call.order is not None and (np.diff(call.order, axis=0) < 0).any()
+        if (is_turned and y.ndim > 2) or (
+            (is_turned or has_gaps) and not set(call.steps.values()).isdisjoint(y.shape[1:])
+        ):
+            raise ValueError(
+                f"Output {port.name!r} may have a time axis, and no rule finds it, since {self._reason}. So x must "
+                "have the source's own layout, and a row can be cut short but cannot skip frames."
+            )
+        is_lone = where.batch is None or (port.batch_axis is None and where.rows == 1)
+        return y[0] if is_lone else np.moveaxis(y, 0, port.batch_axis or 0)
+
+
+def _arranged(frame: Any, y: Array, call: padded.Call) -> Array:
+    """`y` has its rows first, and then the source's other axes."""
+    port = frame.port
+    if port.length is None:
+        return call.where.restore(frame, y.reshape(1, len(y), -1))
+    y = np.moveaxis(y, port.time_axis + (port.batch_axis is None or port.time_axis < port.batch_axis), 0)
+    return call.where.restore(frame, padded.with_gaps(port, y.reshape(*y.shape[:2], port.size), call))
 
 
 def _bytes_of(model: GraphModel) -> int:

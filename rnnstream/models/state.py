@@ -118,6 +118,11 @@ class StateLayout:
         return np.asarray(self._in_line_order(visible)[0])
 
     @cached_property
+    def derived(self) -> Array:
+        """The elements that say where a stream is in its sequence, as opposed to the source's own state."""
+        return self.with_role("derived")
+
+    @cached_property
     def renewed(self) -> Array:
         """The elements that a reset returns to their initial value."""
         return ~self.with_role("given")

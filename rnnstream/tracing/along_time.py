@@ -183,6 +183,8 @@ def _as_written(index: Dim, x: Tensor, is_end: bool) -> Dim:
         return index
     if is_end and index > 0:
         return ENDLESS if index >= steps else whole if index == sizes.declared(whole) and x.length.rate == 1 else index
+    if not is_end and x.timeline and x.timeline.head and index == sizes.declared(whole):
+        return index - steps  # what is left is the next cache
     return -1 if 0 < index == steps - 1 else index
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
 from rnnstream.common.limits import LARGEST_WEIGHT
 from rnnstream.graph.functions import IDENTITY, Formula
+from rnnstream.graph.lengths import NoRuleError
 from rnnstream.graph.stateless import Elementwise, Exact
 from rnnstream.graph.weights import Weight, derive
 from rnnstream.tracing import layout, sizes
@@ -129,10 +131,13 @@ def apply(formula: Formula | str, *given: Any) -> Any:
     dtype = _result_type(name, given, operands)
     if any(map(sizes.is_symbolic, operands)) and all(map(sizes.are_whole, operands)) and name in sizes.ARITHMETIC:
         return sizes.compute(sizes.ARITHMETIC[name], *operands)  # type: ignore[arg-type]
+    if any(map(sizes.is_symbolic, operands)) and name in COMPARISONS and all(map(sizes.have_whole_values, operands)):
+        with suppress(NoRuleError):
+            return sizes.compute(sizes.ARITHMETIC[name], *(astype(x, layout.INT64) for x in operands))
     if not any(isinstance(operand, Tensor) or sizes.is_symbolic(operand) for operand in operands):
         return _of_constants(formula, operands, dtype)
     if dtype == BOOL and name in GROWING:
-        return apply("max" if name == "add" else "min", *operands)
+        return apply({"add": "max", "sub": "not_equal", "mul": "min"}[name], *operands)
     tensors = layout.aligned(operands)
     on_integers = all(map(is_integer, operands)) and (dtype.kind != "f" or name == "div")
     # Rounding keeps the order of numbers, so comparing with an exact one is right at any size.

@@ -5,7 +5,8 @@ from typing import Any
 
 from rnnstream.graph.functions import FUNCTIONS, Formula
 from rnnstream.tracing.elementwise import add, apply, as_truth, divide, multiply, negative, subtract, where
-from rnnstream.tracing.indexing import split
+from rnnstream.tracing.indexing import arange, split
+from rnnstream.tracing.layout import expand_dims
 
 SELU = FUNCTIONS["selu"].defaults
 
@@ -63,7 +64,9 @@ def arctanh(x: Any) -> Any:
 
 
 def hypot(a: Any, b: Any) -> Any:
-    return apply("sqrt", add(square(a), square(b)))
+    # Scaling by the larger keeps the squares in range.
+    size = clip(apply("max", apply("abs", a), apply("abs", b)), 1e-30, 1e30)
+    return multiply(size, apply("sqrt", add(square(divide(a, size)), square(divide(b, size)))))
 
 
 def logaddexp(a: Any, b: Any) -> Any:
@@ -99,6 +102,12 @@ def logical_or(a: Any, b: Any) -> Any:
 
 def logical_xor(a: Any, b: Any) -> Any:
     return apply("not_equal", as_truth(a), as_truth(b))
+
+
+def triangle(x: Any, diagonal: Any, upper: bool) -> Any:
+    """Which elements of the last two axes are on that diagonal or to one side of it."""
+    rows, columns = add(expand_dims(arange(0, x.shape[-2]), 1), diagonal), arange(0, x.shape[-1])
+    return apply("less_equal", *((rows, columns) if upper else (columns, rows)))
 
 
 def gelu(x: Any, approximate: bool = False) -> Any:

@@ -12,10 +12,10 @@ from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY, LARGEST_
 from rnnstream.graph.lengths import Length
 from rnnstream.graph.stateless import Lookup
 from rnnstream.graph.weights import derive
-from rnnstream.tracing import along_time, layout, sizes
+from rnnstream.tracing import along_time, layout, rows, sizes
 from rnnstream.tracing.elementwise import BOOL, add, apply, multiply, subtract, where
 from rnnstream.tracing.layout import as_operand, as_tensor, expand_dims, moveaxis, reshape, squeeze
-from rnnstream.tracing.sizes import ENDLESS, Dim, Size
+from rnnstream.tracing.sizes import BATCH, ENDLESS, Dim, Size
 from rnnstream.tracing.tensor import Operand, Tensor
 from rnnstream.tracing.tracer import FIRST, SECOND, VALUE_SHIFT, UnsupportedError, active, as_range
 
@@ -70,6 +70,8 @@ def arange(start: Any, stop: Any, step: Any = 1) -> Any:
     if any(not isinstance(item, Size) and item != int(item) for item in (start, stop, step)) or isinstance(step, Size):
         active().no_rule("counts to the length in uneven steps")
     start, stop, step = (item if isinstance(item, Size) else int(item) for item in (start, stop, step))
+    if stop == BATCH and (start, step) == (0, 1):
+        return rows.numbers()
     count = sizes.length_of(-((start - stop) // step))
     if count.constant is not None:
         return add(np.arange(count.constant) * step, start)
@@ -86,6 +88,9 @@ def _step_at(x: Tensor, index: Dim, axis: int) -> Any:
 def take(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
     """With `wraps`, negative indices count from the end."""
     axis, chosen = normalize_axis_index(axis, x.ndim), as_operand(indices)
+    is_on_rows = isinstance(x, Tensor) and x.batch and x.batch.axis == axis
+    if is_on_rows and isinstance(chosen, Tensor) and (picked := _from_own_rows(as_tensor(x), chosen, axis)) is not None:
+        return picked
     if isinstance(chosen, Tensor) or (sizes.is_symbolic(chosen) and not has_time_at(x, axis)):
         return _looked_up(x, as_tensor(chosen), axis, wraps)
     numbers = active().numbers(chosen)
@@ -110,6 +115,26 @@ def take(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
     )
 
 
+def _from_own_rows(x: Tensor, indices: Tensor, axis: int) -> Any:
+    """Along an axis that starts with the batch, by indices that reorder the rows, or that stay within each row."""
+    if x.shape[axis] == BATCH and indices.ndim == 1 and (order := rows.order_in(indices)) is not None:
+        return rows.reordered(x, order)
+    if active().batch_is_one or (within := rows.within_own_row(indices, x.shape[axis] // BATCH)) is None:
+        return None
+    assert within.batch
+    y = moveaxis(x, axis, 0)
+    y = expand_dims(
+        reshape(y, [BATCH, y.shape[0] // BATCH, *y.shape[1:]]),
+        [a for a in range(within.ndim) if a != within.batch.axis],
+    )
+    if y.shape[within.ndim] == 1 and not within.addresses.any():
+        y = layout.aligned([squeeze(y, within.ndim), expand_dims(within, range(-x.ndim + 1, 0))])[0]
+        y = layout.broadcast_to(y, [*within.shape, *[1] * (x.ndim - 1)])
+    else:
+        y = squeeze(take_along_axis(y, expand_dims(within, range(-x.ndim, 0)), within.ndim, False), within.ndim)
+    return moveaxis(y, range(within.ndim), range(axis, axis + within.ndim))
+
+
 def _looked_up(x: Operand, indices: Tensor, axis: int, wraps: bool) -> Any:
     tracer, count = active(), indices.ndim
     if isinstance(x, Tensor) or sizes.is_symbolic(x):
@@ -117,13 +142,13 @@ def _looked_up(x: Operand, indices: Tensor, axis: int, wraps: bool) -> Any:
         spread = expand_dims(indices, [*range(axis), *range(axis + count, x.ndim + count - 1)])
         table = moveaxis(expand_dims(as_tensor(x), range(axis + 1, axis + 1 + count)), axis, -1)
         return squeeze(take_along_axis(table, expand_dims(spread, -1), -1, wraps), -1)
-    rows, indices = moveaxis(x, axis, 0), along_time.settled(indices)
+    entries, indices = moveaxis(x, axis, 0), along_time.settled(indices)
     check_limit("The number of rows to look up", x.shape[axis], LARGEST_VOCABULARY)
     # A table may be too large for addresses, so its first stands for all of it.
-    table, width = np.array([[tracer.constant_value(rows) << VALUE_SHIFT]]), math.prod(rows.shape[1:])
-    node = Lookup(x=FIRST, table=SECOND._replace(width=rows.size), width=width, wraps=wraps)
+    table, width = np.array([[tracer.constant_value(entries) << VALUE_SHIFT]]), math.prod(entries.shape[1:])
+    node = Lookup(x=FIRST, table=SECOND._replace(width=entries.size), width=width, wraps=wraps)
     (result,) = tracer.emit(node, [indices.addresses.reshape(-1, 1), table], width)
-    found = indices.holding(result.reshape(indices.addresses.shape + rows.shape[1:]), x.dtype)
+    found = indices.holding(result.reshape(indices.addresses.shape + entries.shape[1:]), x.dtype)
     found = (
         found.changed(is_exact=as_tensor(np.array(abs(x).max(), x.dtype)).is_exact)
         if isinstance(x, np.ndarray)
@@ -153,6 +178,13 @@ def take_along_axis(x: Operand, indices: Any, axis: int, wraps: bool = True) -> 
         (result,) = active().emit(node, [a.reshape(-1, a.shape[-1]) for a in operands], 1)
     found = table.changed(addresses=result.reshape(shape))
     return moveaxis(squeeze(found, -1), -1, axis)
+
+
+def gather(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
+    """As `take_along_axis`, but the other axes are cut to those of the indices, and do not broadcast."""
+    for other, size in enumerate(indices.shape):
+        x = x if other == normalize_axis_index(axis, x.ndim) else slice_along(x, other, 0, size)
+    return take_along_axis(x, indices, axis, wraps)
 
 
 def _steps_at(x: Tensor, indices: Operand, axis: int, wraps: bool) -> Any:
@@ -314,6 +346,25 @@ def repeat_along(x: Operand, axis: int, count: Dim, whole: bool) -> Any:
     return reshape(wider, [size * count if index == axis else size for index, size in enumerate(x.shape)])
 
 
+def reversed_within(x: Operand, lengths: Any, axis: int, batch_axis: int) -> Any:
+    """Each row's first `lengths` steps in reverse, and the rest as they are."""
+    size = x.shape[axis]
+    if is_whole_length(lengths, size):
+        return flip(x, axis)
+    steps = expand_dims(arange(0, size), [other for other in range(x.ndim) if other != axis])
+    ends = expand_dims(lengths, [other for other in range(x.ndim) if other != batch_axis])
+    return take_along_axis(x, where(apply("less", steps, ends), subtract(subtract(ends, 1), steps), steps), axis)
+
+
+def is_whole_length(lengths: Any, size: Dim) -> bool:
+    tracer, addresses = active(), as_tensor(lengths).addresses
+    if (addresses == as_tensor(as_operand(size)).addresses).all():
+        return True
+    return tracer.is_constant(addresses) and bool(
+        (tracer.numbers(tracer.constant_at(addresses)) == sizes.declared(size)).all()
+    )
+
+
 def scattered(x: Operand, indices: tuple[Array, ...], updates: Operand, reduction: str = "none") -> Any:
     """`x` with `x[indices] = updates`, or with the two joined by "add", "mul", "min", "max" or "mean"."""
     lead, rest = [sizes.as_int(size) for size in x.shape[: len(indices)]], x.shape[len(indices) :]
@@ -349,6 +400,8 @@ def getitem(x: Operand, key: Any) -> Any:
     if given > x.ndim:
         raise IndexError(f"{given} indices are too many for shape {x.shape}")
     at = next((index for index, item in enumerate(items) if item is ...), len(items))
+    # Even an ellipsis that stands for no axes keeps the arrays around it apart.
+    sides = [any(isinstance(item, Tensor | np.ndarray) for item in side) for side in (items[:at], items[at + 1 :])]
     items[at : at + 1] = [slice(None)] * (x.ndim - given)
     arrays: dict[int, Any] = {}
     for axis, item in enumerate(items):
@@ -358,7 +411,7 @@ def getitem(x: Operand, key: Any) -> Any:
             x = slice_along(x, axis, item.start, item.stop, sizes.as_int(1 if item.step is None else item.step))
         else:
             arrays[axis] = item
-    return _indexed(x, arrays) if arrays else x
+    return _indexed(x, arrays, all(sides)) if arrays else x
 
 
 def _true_places(mask: Any) -> tuple[Array, ...]:
@@ -367,10 +420,29 @@ def _true_places(mask: Any) -> tuple[Array, ...]:
     return np.nonzero(mask)
 
 
-def _indexed(x: Operand, arrays: dict[int, Any]) -> Any:
+def _for_each_row(x: Operand, wide: dict[int, Any]) -> Any:
+    """x[arange(B), indices] and the like, with the axes of the indices first."""
+    batch = x.batch.axis if isinstance(x, Tensor) and x.batch else None
+    own = wide.get(batch) if batch is not None else None
+    if own is None or (isinstance(own, Tensor) == active().batch_is_one):
+        return None
+    ((axis, indices),) = (item for item in wide.items() if item[0] != batch)
+    rowwise = (
+        _from_own_rows(moveaxis(x, [batch, axis], [0, 1]), own, 0)
+        if isinstance(own, Tensor)
+        else take(moveaxis(x, [batch, axis], [0, 1]), own, 0)
+    )
+    if rowwise is None:
+        return None
+    ndim = max(own.ndim, indices.ndim)
+    indices = expand_dims(layout.with_ndim(indices, ndim), range(1 - x.ndim, 0))
+    return squeeze(take_along_axis(layout.with_ndim(rowwise, indices.ndim), indices, ndim), ndim)
+
+
+def _indexed(x: Operand, arrays: dict[int, Any], are_apart: bool) -> Any:
     """NumPy's indexing by several arrays, which broadcast."""
     axes = list(arrays)
-    target = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
+    target = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) and not are_apart else 0
     for axis in reversed([axis for axis in axes if not arrays[axis].ndim]):
         x = take(x, arrays[axis], axis)
     wide = {
@@ -380,6 +452,8 @@ def _indexed(x: Operand, arrays: dict[int, Any]) -> Any:
     }
     if not wide:
         return x
+    if len(wide) == 2 and (paired := _for_each_row(x, wide)) is not None:
+        return moveaxis(paired, range(count := paired.ndim - x.ndim + 2), range(target, target + count))
     x, flat = moveaxis(x, list(wide), range(target, target + len(wide))), next(iter(wide.values()))
     if len(wide) > 1:
         flat, counts = 0, [sizes.as_int(size) for size in x.shape[target : target + len(wide)]]

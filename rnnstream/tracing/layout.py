@@ -13,7 +13,7 @@ from rnnstream.tracing import along_time, sizes
 from rnnstream.tracing.reshaping import reshaped
 from rnnstream.tracing.sizes import Dim, Size
 from rnnstream.tracing.tensor import Operand, Place, Tensor
-from rnnstream.tracing.tracer import active
+from rnnstream.tracing.tracer import Link, active, values_in
 
 INT64 = np.dtype(np.int64)
 
@@ -135,12 +135,25 @@ def _less_written_length(x: Tensor, axis: int, size: Size) -> Tensor:
     return x.changed(addresses=first)
 
 
+def _folded_like(constant: Tensor, others: list[Tensor]) -> Tensor:
+    """A constant that is repeated along an axis of both time and the batch fits however they are folded there."""
+    time, batch = constant.time, constant.batch
+    if not (time and batch and time.axis == batch.axis and constant.addresses.shape[time.axis] == 1):
+        return constant
+    for x in others:
+        if x.shape[time.axis] == constant.shape[time.axis] and not active().is_constant(x.addresses):
+            shape = tuple(x.addresses.shape[a] if a == time.axis else n for a, n in enumerate(constant.addresses.shape))
+            return constant.changed(addresses=np.broadcast_to(constant.addresses, shape), places=x.places)
+    return constant
+
+
 def aligned(operands: Sequence[Operand], except_axis: int | None = None) -> list[Tensor]:
     """Tensors of one rank with the same facts, whose addresses broadcast. `except_axis` is left as it is."""
     tracer, ndim = active(), max(operand.ndim for operand in operands)
     tensors = [along_time.settled(with_ndim(as_tensor(operand), ndim)) for operand in operands]
     if not any(x.places for x in tensors):
         return tensors
+    tensors = [_folded_like(x, tensors) if tracer.is_constant(x.addresses) else x for x in tensors]
     if len({(x.time.inner, x.addresses.shape[x.time.axis]) for x in tensors if x.time}) > 1:
         tensors = [along_time.on_own_axis(x) if x.time else x for x in tensors]
     timed = [x for x in tensors if x.time]
@@ -153,21 +166,28 @@ def aligned(operands: Sequence[Operand], except_axis: int | None = None) -> list
         sizes.unify(timed[0].length, x.length)
     layouts = {
         (
-            tuple((p.axis, p.inner, p.size.batch) for p in x.places if p.axis == x.batch.axis),
+            tuple((p.axis, p.inner, p.size.has_time) for p in x.places if p.axis == x.batch.axis),
             x.addresses.shape[x.batch.axis],
         )
         for x in tensors
         if x.batch
     }
-    batched = [x for x in tensors if x.batch]
-    if len(layouts) > 1 or any(
-        x.time and x.batch is None and x.time.axis == b.batch.axis for x in timed for b in batched[:1] if b.batch
+    # A constant fits the rows in any order.
+    batched = sorted((x for x in tensors if x.batch), key=lambda x: tracer.is_constant(x.addresses))
+    orders = {x.batch.order for x in batched if x.batch and not tracer.is_constant(x.addresses)}
+    if (
+        len(layouts) > 1
+        or len(orders) > 1
+        or any(
+            x.time and x.batch is None and x.time.axis == b.batch.axis for x in timed for b in batched[:1] if b.batch
+        )
     ):
         tracer.cross_batch("pairs the rows of the batch with each other")
         tensors, batched = [x.without(x.batch) if x.batch else x for x in tensors], []
         timed = [x for x in tensors if x.time]
     both = [x for x in batched if x.time]
     found = both[0].places if both else [p for group in (batched, timed) for x in group[:1] for p in x.places]
+    found = [p._replace(order=min(orders)) if p.size.batch and orders else p for p in found]
     places = tuple(sorted(found, key=lambda place: place.axis))
     for place in places:
         owner = next(x for x in tensors if any(p.axis == place.axis for p in x.places))
@@ -189,10 +209,9 @@ def broadcast_to(x: Operand, shape: Sequence[Dim]) -> Any:
     tracer, places = active(), []
     for axis, dim in enumerate(shape):
         if isinstance(dim, Size) and dim.batch and dim.has_time:
-            if not (isinstance(x, Tensor) and dim == with_ndim(x, len(shape)).shape[axis - len(shape)]):
-                tracer.no_rule("makes an axis that holds both time and the batch")
+            places += [Place(axis, sizes.BATCH), Place(axis, Size(dim.length))]
         elif isinstance(dim, Size):
-            places.append(Place(axis, dim if dim.has_time else Size(sizes.BATCH.length, dim.batch)))
+            places.append(Place(axis, dim if dim.has_time else sizes.BATCH))
     statics = tuple(
         int(dim) if not isinstance(dim, Size) else 1 if dim.has_time else dim.length.values[0] for dim in shape
     )
@@ -229,7 +248,13 @@ def joined_along_static_axis(operands: Sequence[Operand], axis: int) -> Any:
     for place in tensors[0].places:
         if any(x.shape[place.axis] == 1 and sizes.declared(tensors[0].shape[place.axis]) != 1 for x in operands):
             static_along(tensors[0], [place.axis], "joins an axis of length 1 with")
-    active().reserve(sum(x.addresses.size for x in tensors))
+    tracer = active()
+    tracer.reserve(sum(x.addresses.size for x in tensors))
     dtype = np.result_type(*(x.dtype for x in tensors))
     addresses: Array = np.concatenate([x.addresses for x in tensors], normalize_axis_index(axis, tensors[0].ndim))
+    head = tensors[0].addresses
+    if len(tensors) == 2 and not tensors[0].time and head.size and values_in(head) <= tracer.inputs.keys():
+        # What ends such a join is what a cache at its start would go on with.
+        tail = addresses.take(range(-head.shape[axis], 0), axis)
+        tracer.joins.append(Link(head.reshape(-1), tail.reshape(-1), None))
     return tensors[0].changed(addresses=addresses, dtype=dtype, is_exact=all(x.is_exact for x in tensors))

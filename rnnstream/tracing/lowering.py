@@ -15,7 +15,7 @@ from rnnstream.graph.temporal import Fold, Recur
 from rnnstream.tracing.builder import Builder
 from rnnstream.tracing.loops import close_loop
 from rnnstream.tracing.simplify import fuse_into_products, needed
-from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, Loop, Op, Tracer, values_in
+from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, BatchError, Loop, Op, Tracer, values_in
 
 
 class Memory(NamedTuple):
@@ -51,6 +51,8 @@ def lower(
     graph.state = {name: StateArray(memory.old.shape, memory.initial) for name, memory in memories.items()}
     ops = fuse_into_products(tracer, [_with_state(tracer, graph, names, op) for op in ops], frames)
     read = set().union(*(op.sources for op in ops), *map(values_in, frames))
+    if numbered := read & tracer.row_numbers.keys():
+        raise BatchError(f"{tracer.row_numbers[min(numbered)][1]} numbers or sorts the rows of the batch")
     if stray := [name for value, name in names.items() if value in read and value not in aliases]:
         raise NoRuleError(f"it reads its state {stray[0]!r} other than to continue from it")
     for port, frame in inputs:

@@ -30,6 +30,12 @@ def _on_flat(function: Callable[..., Any]) -> Callable[..., Any]:
     return along
 
 
+def _argmax(x: Any, axis: int | None, keepdims: bool) -> Any:
+    if axis is not None:
+        return reductions.argmax(x, axis, keepdims)
+    return reshape(reductions.argmax(reshape(x, [-1]), 0), [1] * x.ndim * keepdims)
+
+
 def _dot(a: Any, b: Any) -> Any:
     return multiply(a, b) if not (a.ndim and b.ndim) else _tensordot(a, b, ([-1], [max(-2, -b.ndim)]))
 
@@ -108,7 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "invert": partial(_logical, elementwise.logical_not),
     "greater": lambda a, b: apply("less", b, a),
     "greater_equal": lambda a, b: apply("less_equal", b, a),
-    "reciprocal": lambda x: divide(1, x),
+    "reciprocal": lambda x: elementwise.astype(divide(1, x), x.dtype),
     "arctan": lambda x: apply("atan2", x, 1),
     "log2": lambda x: multiply(apply("log", x), 1 / math.log(2)),
     "log10": lambda x: multiply(apply("log", x), 1 / math.log(10)),
@@ -127,7 +133,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "std": lambda x, axis=None, **options: apply("sqrt", reductions.var(x, axis, **options)),
     "any": lambda x, axis=None, *, keepdims=False: reductions.max(elementwise.as_truth(x), axis, keepdims),
     "all": lambda x, axis=None, *, keepdims=False: reductions.min(elementwise.as_truth(x), axis, keepdims),
-    "argmax": lambda x, axis=None, *, keepdims=False: _on_flat(reductions.argmax)(x, axis=axis, keepdims=keepdims),
+    "argmax": lambda x, axis=None, *, keepdims=False: _argmax(x, axis, keepdims),
     "argmin": lambda x, axis=None, **options: FUNCTIONS["argmax"](
         negative(elementwise.astype(x, FLOAT32)), axis, **options
     ),
@@ -278,6 +284,8 @@ def _call(name: str, function: Callable[..., Any] | None, *arguments: Any, **opt
         result = function(*arguments, **options)
     except UnsupportedError as error:
         refuse(str(error))
+    except (TypeError, AttributeError):
+        refuse(f"{name} with these arguments")
     return list(map(_wrapped, result)) if isinstance(result, list) else _wrapped(result)
 
 
@@ -313,7 +321,9 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
         if name in ("T", "mT"):
             return self.transpose() if name == "T" else self.swapaxes(-1, -2)
         if name in ("reshape", "transpose"):
-            return lambda *sizes: _call(name, FUNCTIONS[name], self, *([sizes] if len(sizes) > 1 else sizes))
+            return lambda *sizes, **options: _call(
+                name, FUNCTIONS[name], self, *([sizes] if len(sizes) > 1 else sizes), **options
+            )
         return partial(_call, name, FUNCTIONS.get(name), self) if name in FUNCTIONS else refuse(f"the attribute {name}")
 
     def __getitem__(self, key: Any) -> Any:

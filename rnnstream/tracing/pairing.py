@@ -25,7 +25,9 @@ class UnprovedStateError(ValueError):
         )
         super().__init__(
             f"The graph does not show for certain which inputs are state: {listing}. "
-            "Pass state with an output for each input that is. The others stay inputs."
+            "Pass state with an output for each input that is."
+            + " If none of those is, they stay inputs:"
+            * bool(proved)
         )
         self.proved = proved
 
@@ -76,7 +78,7 @@ def proved_pairs(tracer: Tracer, inputs: Mapping[str, Array], outputs: Mapping[s
     """
     # (new state, old state, whether that is in the same order or only somewhere among them)
     links: list[tuple[Array, Array, bool]] = []
-    for old, new, op in tracer.links:
+    for old, new, op in tracer.links + tracer.joins:
         cell = getattr(op and op.node, "cell", None)
         ends = np.cumsum(list(cell.state.values())) if cell else [len(old)]
         halves = (np.split(state.reshape(-1, ends[-1]), ends[:-1], axis=1) for state in (new, old))

@@ -10,7 +10,7 @@ from rnnstream.common.arrays import FLOAT32, Array
 from rnnstream.graph.stateless import PairProduct, Product
 from rnnstream.graph.weights import Constant, derive
 from rnnstream.tracing import layout, reductions, sizes
-from rnnstream.tracing.elementwise import exact, is_integer, multiply, wrapped
+from rnnstream.tracing.elementwise import as_truth, exact, multiply, wrapped
 from rnnstream.tracing.indexing import getitem
 from rnnstream.tracing.layout import as_tensor, expand_dims, reshape, transpose
 from rnnstream.tracing.tensor import Operand, Tensor
@@ -101,7 +101,7 @@ def _pair(a: Operand, b: Operand, summed: list[int]) -> Any:
     y = facts.holding(result, dtype)
     if any(place.axis in summed for place in y.places):
         y = reductions.sum(y.changed(dtype=FLOAT32), summed, True).changed(dtype=dtype)
-    return wrapped(y) if is_integer(y) else y
+    return as_truth(y.changed(dtype=FLOAT32)) if dtype.kind == "b" else wrapped(y)
 
 
 def contract(operands: Sequence[Operand], labels: Sequence[Sequence[int]], output: Sequence[int]) -> Any:

@@ -13,9 +13,9 @@ from rnnstream.graph.frame import Graph
 from rnnstream.graph.node import Node
 from rnnstream.graph.stateless import Scan
 from rnnstream.graph.temporal import Recur
-from rnnstream.tracing import along_time, layout, sizes
+from rnnstream.tracing import along_time, layout
 from rnnstream.tracing.elementwise import apply, where
-from rnnstream.tracing.indexing import arange, concatenate, slice_along, take
+from rnnstream.tracing.indexing import arange, concatenate, is_whole_length, slice_along, take
 from rnnstream.tracing.sizes import Dim
 from rnnstream.tracing.tensor import Operand, Tensor
 from rnnstream.tracing.tracer import FIRST, SECOND, THIRD, Link, active
@@ -37,13 +37,9 @@ class Call(Node):
 
 def live_steps(lengths: Any, steps: Dim) -> Any:
     """Which of (steps, rows) are within each row's length, or None if all are."""
-    tracer, given = active(), layout.as_tensor(lengths)
-    if given.ndim != 1:
-        raise ValueError(f"its lengths have shape {given.shape}")
-    if (given.addresses == layout.as_tensor(layout.as_operand(steps)).addresses).all():
-        return None
-    is_constant = tracer.is_constant(given.addresses)
-    if is_constant and (tracer.numbers(tracer.constant_at(given.addresses)) == sizes.declared(steps)).all():
+    if lengths.ndim != 1:
+        raise ValueError(f"its lengths have shape {lengths.shape}")
+    if is_whole_length(lengths, steps):
         return None
     if isinstance(steps, int):
         # Looking each length up among the valid ones makes any other an error.

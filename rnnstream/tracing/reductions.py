@@ -12,9 +12,8 @@ from rnnstream.common.arrays import FLOAT32
 from rnnstream.graph.node import Node, View
 from rnnstream.graph.stateless import Reduce
 from rnnstream.graph.weights import Weight
-from rnnstream.tracing import along_time, layout
+from rnnstream.tracing import along_time, layout, rows
 from rnnstream.tracing.elementwise import (
-    BOOL,
     add,
     apply,
     astype,
@@ -25,13 +24,12 @@ from rnnstream.tracing.elementwise import (
     negative,
     subtract,
     where,
-    wrapped,
 )
 from rnnstream.tracing.formulas import isnan, logical_or, square
-from rnnstream.tracing.indexing import arange, concatenate, flip, has_time_at, pad_along, slice_along
-from rnnstream.tracing.layout import as_tensor, reshape, squeeze
+from rnnstream.tracing.indexing import arange, concatenate, flip, has_time_at, pad_along, slice_along, take_along_axis
+from rnnstream.tracing.layout import as_tensor, broadcast_to, expand_dims, moveaxis, reshape, squeeze
 from rnnstream.tracing.reshaping import count_of
-from rnnstream.tracing.sizes import Size
+from rnnstream.tracing.sizes import BATCH, Dim, Size, as_int
 from rnnstream.tracing.tensor import Operand, Tensor, memory_order
 from rnnstream.tracing.tracer import FIRST, UnsupportedError, active
 
@@ -67,8 +65,8 @@ def _within_frame(x: Tensor, reduction: str, axes: Sequence[int], scale: float) 
     outer = [axis for axis in order if axis not in folded + inner]
     terms, width = (math.prod(addresses.shape[axis] for axis in group) for group in (folded, inner))
     units = [axis for axis in range(x.ndim) if axis not in order]
-    rows = addresses.transpose(units + outer + folded + inner).reshape(-1, terms * width)
-    (result,) = tracer.emit(Reduce(x=FIRST, reduction=reduction, terms=terms, scale=scale), [rows], width)
+    matrix = addresses.transpose(units + outer + folded + inner).reshape(-1, terms * width)
+    (result,) = tracer.emit(Reduce(x=FIRST, reduction=reduction, terms=terms, scale=scale), [matrix], width)
     result = result.reshape([addresses.shape[axis] for axis in outer + inner]).transpose(np.argsort(outer + inner))
     return x.holding(result.reshape(shape))
 
@@ -94,7 +92,7 @@ def reduce(x: Operand, reduction: str, axis: Any = None, keepdims: bool = False,
     if result.has_time_at(*axes):
         result = along_time.fold(result, "largest" if reduction == "largest" else "sum")
     if counts:
-        result = wrapped(result.changed(dtype=layout.INT64 if x.dtype == BOOL else x.dtype, is_exact=False))
+        result = result.changed(dtype=layout.INT64, is_exact=False)
     return result if keepdims else squeeze(result, axes)
 
 
@@ -113,7 +111,7 @@ def min(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def prod(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
-    axes = axes_of(x, axis)
+    x, axes = astype(x, layout.INT64) if is_integer(x) else x, axes_of(x, axis)
     for index in axes:
         x = layout.static_along(x, [index], "multiplies together") if isinstance(x, Tensor) else x
         if not x.shape[index]:
@@ -191,7 +189,7 @@ def argmax(x: Operand, axis: int, keepdims: bool = False, last: bool = False) ->
 
 def cumsum(x: Operand, axis: int, exclusive: bool = False, reverse: bool = False) -> Any:
     axis = normalize_axis_index(axis, x.ndim)
-    x = astype(x, layout.INT64) if layout.dtype_of(x) == BOOL else x
+    x = astype(x, layout.INT64) if is_integer(x) else x
     if reverse:
         return flip(cumsum(flip(x, axis), axis, exclusive), axis)
     x = pad_along(x, axis, 1, -1) if exclusive else x
@@ -201,3 +199,22 @@ def cumsum(x: Operand, axis: int, exclusive: bool = False, reverse: bool = False
     while reach < x.shape[axis]:
         x, reach = add(x, pad_along(x, axis, reach, -reach)), 2 * reach
     return x
+
+
+def top(x: Operand, count: Dim, axis: int, largest: bool = True) -> tuple[Any, Any]:
+    """The `count` largest or smallest along an axis, in order, and their indices. Of equals the first comes first."""
+    axis = normalize_axis_index(axis, x.ndim)
+    if isinstance(x, Tensor) and x.shape == (count,) == (BATCH,):
+        return rows.sorted_rows(x, largest)
+    if x.shape[axis] == count == 1:
+        return x, broadcast_to(np.zeros((), np.int64), x.shape)
+    if count == 1:
+        indices = argmax(x if largest else negative(astype(x, FLOAT32)), axis, True)
+        return (max if largest else min)(x, axis, True), indices
+    # An element's rank is the number of those that come before it.
+    last, places = moveaxis(x, axis, -1), np.arange(as_int(x.shape[axis]))
+    mine, theirs = expand_dims(last, -1), expand_dims(last, -2)
+    ties = apply("keep", apply("equal", mine, theirs), places < places[:, None])
+    ranks = sum(logical_or(apply("less", *((mine, theirs) if largest else (theirs, mine))), ties), -1)
+    indices = moveaxis(argmax(apply("equal", expand_dims(ranks, -2), places[: as_int(count), None]), -1), -1, axis)
+    return take_along_axis(x, indices, axis), indices

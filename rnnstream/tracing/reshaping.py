@@ -50,7 +50,7 @@ def reshaped(x: Tensor, shape: Sequence[Dim]) -> Tensor:
             axes = [axis for axis, dim in enumerate(dims) if dim == 1 and ends[axis] == before][:1]
         fits = len(axes) == 1 and before % ends[axes[0]] == 0 and ends[axes[0] + 1] % before == 0
         if fits and (tracer.batch_is_one or not places or places[0].axis <= axes[0]):
-            places.append(Place(axes[0], place.size, ends[axes[0] + 1] // before))
+            places.append(place._replace(axis=axes[0], inner=ends[axes[0] + 1] // before))
         elif is_batch or fits:
             tracer.cross_batch("reshapes elements from one row of the batch into another")
         else:
@@ -68,6 +68,10 @@ def _with_time_found(x: Tensor, dims: list[Dim], steps: int) -> list[Dim]:
     before, ends = _before(x, x.time), np.cumprod([1, *(_length(dim).values[0] for dim in dims)]).tolist()
     axes = [a for a in range(len(dims)) if before % ends[a] == 0 and ends[a + 1] % (before * steps) == 0]
     if not axes:
+        # Several steps may have been stacked into each of fewer.
+        for axis, dim in enumerate(dims):
+            if ends[axis] == before and isinstance(dim, int) and 1 < dim < steps and steps % dim == 0:
+                return [x.time.size // (steps // dim) if index == axis else size for index, size in enumerate(dims)]
         active().no_rule("reshapes the steps of a sequence into another axis")
     # One step fits several axes. It takes one of its own if there is any, and leaves the first to an outer batch.
     own = [axis for axis in axes if dims[axis] == steps] or axes

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
+from rnnstream.common.arrays import MOST_AXES, Array
 from rnnstream.graph.lengths import Length
 from rnnstream.tracing.tracer import active
 
@@ -16,7 +16,7 @@ ENDLESS = 10**9  # exporters write "to the end" as a bound of at least this
 
 @dataclass(frozen=True)
 class Size:
-    """`length`, times the batch size if `batch` is not 0. Batches that differ in their rows' order differ in number."""
+    """`length`, times the batch size if `batch` is 1."""
 
     length: Length
     batch: int = 0
@@ -232,3 +232,11 @@ def are_whole(operand: Any) -> bool:
     if is_symbolic(operand):
         return not any(isinstance(item, float) or getattr(item, "is_float", False) for item in operand.flat)
     return isinstance(operand, np.ndarray) and operand.dtype.kind in "iu"
+
+
+def have_whole_values(operand: Any) -> bool:
+    """Whatever their type. Some exporters cast sizes to floats in order to compare them."""
+    is_small = isinstance(operand, np.ndarray) and operand.size <= MOST_AXES
+    return is_small and all(
+        isinstance(item, Size) or (abs(item) < ENDLESS and item == int(item)) for item in operand.flat
+    )

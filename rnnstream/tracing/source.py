@@ -48,8 +48,11 @@ class Source(ABC):
     """Without any time axis, its inputs are one frame."""
 
     def __init__(self, inputs: list[Input], batch_is_one: bool = False) -> None:
-        self.inputs, self.batch_is_one, self.example_steps = inputs, batch_is_one, EXAMPLE_LENGTHS[0]
+        self.inputs, self.batch_is_one = inputs, batch_is_one
         self.sequences = [port for port in inputs if port.time_axis is not None]
+        self.example_lengths = [
+            {p.name: p.shape[p.time_axis or 0] or n for p in self.sequences} for n in EXAMPLE_LENGTHS
+        ]
         self.pairs: Mapping[str, str] = {}  # for each input that is state, the output that is its next value
 
     @abstractmethod
@@ -62,7 +65,11 @@ class Source(ABC):
     def trace(self, steps: Mapping[str, int] | None = None) -> Trace:
         """With `steps`, time is an ordinary axis of that length in each sequence."""
         written = {port.clock: port.shape[port.time_axis or 0] for port in self.sequences if steps is None}
-        tracer = Tracer({clock: count for clock, count in written.items() if count}, self.batch_is_one)
+        return self.record(
+            Tracer({clock: count for clock, count in written.items() if count}, self.batch_is_one), steps
+        )
+
+    def record(self, tracer: Tracer, steps: Mapping[str, int] | None = None) -> Trace:
         frames, tensors = {}, {}
         with tracer.active():
             for name, shape, dtype, time, batch, clock in self.inputs:
@@ -84,6 +91,8 @@ class Source(ABC):
         memories = {name: Memory(trace.inputs[name], trace.outputs[pairs[name]].addresses) for name in pairs}
         with trace.tracer.active():
             for name in pairs:
+                if (batch := trace.outputs[pairs[name]].batch) and batch.order:
+                    raise BatchError(f"its state {name!r} has the rows of the batch in another order")
                 if trace.outputs[pairs[name]].time:
                     raise NoRuleError(f"its state {name!r} continues from a sequence")
             ports = (
@@ -108,11 +117,11 @@ class Source(ABC):
         tracer.name = f"output {name!r}"
         if not y.addresses.size:
             raise InconsistentError(f"Its {tracer.name} is empty.")
+        if y.batch and y.batch.order:
+            raise BatchError(f"{tracer.name} has the rows of the batch in another order")
         if not self.sequences:
             return Port(name, 0, y.addresses.shape), y.addresses
         first = self.sequences[0]
-        if y.batch and y.batch.size != BATCH:
-            raise BatchError(f"{tracer.name} has the rows of the batch in another order")
         y = _with_batch_apart(y, first.time_axis == 0)
         y = along_time.on_own_axis(y) if y.time else y
         shape, time, batch = y.addresses.shape, y.time and y.time.axis, y.batch and y.batch.axis
@@ -141,17 +150,14 @@ class Source(ABC):
             if not self.sequences:
                 raise
             reason = str(error)
-        written = self.sequences[0].shape[time or 0]
-        *shorter, longest = [written] if written else EXAMPLE_LENGTHS
-        for self.example_steps in (*shorter, longest):
+        while True:
             try:
-                trace = self.trace(
-                    {port.name: port.shape[port.time_axis or 0] or self.example_steps for port in self.sequences}
-                )
+                trace = self.trace(self.example_lengths[0])
                 graph = self.lowered(trace, False)
                 break
             except InconsistentError:
-                if self.example_steps == longest:
+                self.example_lengths = [steps for steps in self.example_lengths if steps != self.example_lengths[0]]
+                if not self.example_lengths:
                     raise
         ports = [port for port in self.input_ports() if port.name not in self.pairs]
         inputs = Graph(

@@ -14,6 +14,9 @@ from rnnstream.graph.weights import Constant
 from rnnstream.tracing.sizes import Dim, Size, length_of
 from rnnstream.tracing.tracer import active
 
+# The sorts that have been applied to the rows, each by its number. A negative number undoes one.
+Order: TypeAlias = tuple[int, ...]
+
 
 class Place(NamedTuple):
     """Where time or the batch lies. It may share its axis, of which `inner` addresses come after it."""
@@ -21,6 +24,7 @@ class Place(NamedTuple):
     axis: int
     size: Size
     inner: int = 1
+    order: Order = ()  # of the batch's rows
 
 
 class Head(NamedTuple):

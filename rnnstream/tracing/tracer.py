@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -110,7 +111,9 @@ class Tracer:
     ops: list[Op] = field(default_factory=list)
     timed: set[int] = field(default_factory=set)  # the values that are sequences
     inputs: dict[int, str] = field(default_factory=dict)  # the name of each value that is one
+    row_numbers: dict[int, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # their order, and who made them
     links: list[Link] = field(default_factory=list)
+    joins: list[Link] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     same_clock: dict[int, int] = field(default_factory=dict)
@@ -128,6 +131,10 @@ class Tracer:
             yield self
         finally:
             _ACTIVE.reset(token)
+
+    def copy(self) -> "Tracer":
+        """What it goes on to record leaves this one as it is."""
+        return Tracer(**{name: copy(value) for name, value in vars(self).items()})
 
     @contextmanager
     def inside_loop(self, is_inside: bool = True) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Sliding(NamedTuple):
         return self._replace(after=(outputs - 1) * self.stride + self.span - size - self.before)
 
 
-def _with_taps(x: Operand, axis: int, window: Sliding, fill: float) -> Any:
+def with_taps(x: Operand, axis: int, window: Sliding, fill: float) -> Any:
     """With the outputs along `axis`, and a new last axis of taps."""
     tracer = active()
     if min(window[:3]) < 1:
@@ -65,7 +65,7 @@ def _with_taps(x: Operand, axis: int, window: Sliding, fill: float) -> Any:
         return moveaxis(take(x, places, axis), axis + 1, -1)
     x = along_time.on_own_axis(x)
     if fill and (window.before != 0 or window.after != 0):
-        return where(_with_taps(ones_along_time(x), axis, window, 0), _with_taps(x, axis, window, 0), fill)
+        return where(with_taps(ones_along_time(x), axis, window, 0), with_taps(x, axis, window, 0), fill)
     if x.flipped and window.stride > 1:
         tracer.no_rule("strides through a reversed sequence")
     length, padded = sizes.length_of(window.outputs(x.shape[axis])), pad_along(x, axis, window.before, window.after)
@@ -78,7 +78,7 @@ def patches(x: Operand, windows: Sequence[Sliding], fill: float = 0) -> Any:
     """(batch, channel, *outputs, *taps). Time comes first, so that its history holds frames and not their windows."""
     order = sorted(range(len(windows)), key=lambda index: not has_time_at(x, 2 + index))
     for index in order:
-        x = _with_taps(x, 2 + index, windows[index], fill)
+        x = with_taps(x, 2 + index, windows[index], fill)
     return transpose(x, [*range(2 + len(windows)), *(2 + len(windows) + order.index(i) for i in range(len(windows)))])
 
 
@@ -157,6 +157,6 @@ def average_pool(x: Operand, windows: Sequence[Sliding], counted: Sequence[tuple
         size = x.shape[axis] + before + after
         ones = layout.broadcast_to(np.ones(1, FLOAT32), [size]) if isinstance(size, Size) else np.ones(size, FLOAT32)
         ones = ones.changed(flipped=x.flipped) if isinstance(ones, Tensor) and isinstance(x, Tensor) else ones
-        counts = apply("max", reductions.sum(_with_taps(ones, 0, rest, 0), -1), 1)
+        counts = apply("max", reductions.sum(with_taps(ones, 0, rest, 0), -1), 1)
         total = divide(total, expand_dims(counts, range(1, x.ndim - axis)))
     return total

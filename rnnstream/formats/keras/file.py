@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rnnstream.common import archives
 from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
 from rnnstream.common.extras import require
-from rnnstream.common.limits import LARGEST_FILE, LARGEST_TEXT, MOST_ELEMENTS, check_limit
+from rnnstream.common.limits import MOST_ELEMENTS, check_limit
 from rnnstream.formats.keras.model import MODELS, Entry, parse
 
 h5py = require("h5py", "keras")
@@ -67,17 +68,14 @@ def read_keras(path: Path) -> KerasFile:
                 for name, layer in model.parts.items():
                     reader.read_in_order(layer, reader.child(file["model_weights"], name))
                 return KerasFile(_text(file.attrs.get("keras_version", "")), model, reader.misfits)
-        with zipfile.ZipFile(path) as archive:
-            for member in archive.infolist():
-                limit = LARGEST_TEXT if member.filename.endswith("json") else LARGEST_FILE
-                check_limit(f"The size of {member.filename}", member.file_size, limit)
-            if "model.weights.h5" not in archive.namelist():
-                raise ValueError("It has no model.weights.h5. Sharded weights are not supported.")
-            model, reader = _model(archive.read("config.json")), _Reader()
-            with h5py.File(io.BytesIO(archive.read("model.weights.h5")), "r") as file:
-                reader.read_by_place(model, file)
-            return KerasFile(json.loads(archive.read("metadata.json")).get("keras_version", ""), model, reader.misfits)
-    except (OSError, RuntimeError, EOFError, zipfile.BadZipFile, zipfile.zlib.error) as error:  # type: ignore[attr-defined]
+        members = archives.read_members(path, "config.json", "metadata.json", "model.weights.h5")
+        if not members["model.weights.h5"]:
+            raise ValueError("It has no model.weights.h5. Sharded weights are not supported.")
+        model, reader = _model(members["config.json"]), _Reader()
+        with h5py.File(io.BytesIO(members["model.weights.h5"]), "r") as file:
+            reader.read_by_place(model, file)
+        return KerasFile(json.loads(members["metadata.json"]).get("keras_version", ""), model, reader.misfits)
+    except (OSError, RuntimeError) as error:
         raise ValueError(f"It is not a whole Keras file: {error}") from None
 
 

@@ -43,6 +43,14 @@ class Body(NamedTuple):
     def reads(self) -> list[str]:
         return [*(name for node in self.nodes for name in node.reads), *self.outputs]
 
+    def with_outputs(self, outputs: list[str]) -> "Body":
+        wanted, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                nodes.append(node)
+                wanted.update(node.reads)
+        return self._replace(outputs=outputs, nodes=nodes[::-1])
+
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
             for body in node.bodies:
@@ -106,14 +114,13 @@ class _Reader:
         check_limit("The nesting of subgraphs", depth, DEEPEST_NESTING)
         if graph.sparse_initializer:
             raise ValueError("Sparse constants are not supported.")
-        outputs, nodes = [output.name for output in graph.output], []
-        wanted = set(outputs)
-        for proto in reversed(graph.node):
-            if not wanted.isdisjoint(proto.output):
-                nodes.append(self.node(proto, depth))
-                wanted.update(nodes[-1].reads)
-        initializers = {tensor.name: self.array(tensor) for tensor in graph.initializer if tensor.name in wanted}
-        return Body({value.name: _declared(value) for value in graph.input}, outputs, nodes[::-1], initializers)
+        inputs, nodes = (
+            {value.name: _declared(value) for value in graph.input},
+            [self.node(n, depth) for n in graph.node],
+        )
+        body = Body(inputs, [], nodes, {}).with_outputs([output.name for output in graph.output])
+        wanted = set(body.reads)
+        return body._replace(initializers={t.name: self.array(t) for t in graph.initializer if t.name in wanted})
 
     def node(self, proto: onnx.NodeProto, depth: int) -> Node:
         op = proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}"

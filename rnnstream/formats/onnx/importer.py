@@ -15,6 +15,7 @@ from rnnstream.formats.onnx.interpreter import Interpreter
 from rnnstream.formats.onnx.layout import MOVES
 from rnnstream.formats.onnx.recurrent import OPERATORS as CELLS
 from rnnstream.formats.signature import Declared, OpenShapeError, Request, settle
+from rnnstream.graph.weights import Weight
 from rnnstream.models.model import Model
 from rnnstream.tracing.constants import NotConstantError
 from rnnstream.tracing.elementwise import astype, is_supported
@@ -50,6 +51,10 @@ class OnnxSource(Source):
         interpreter = Interpreter(self.file.opset)
         with interpreter.listing_all():
             results = interpreter.walk(self.file.body, {}, {**inputs, **self.constants})
+        if not all(isinstance(result, Tensor | Weight | np.ndarray) for result in results):
+            raise UnsupportedError(
+                "It uses what rnnstream does not support: an output that is a sequence or quantised."
+            )
         return dict(zip(self.file.body.outputs, results, strict=True))
 
     def choose_pairs(self, trace: Trace) -> Mapping[str, str]:

@@ -9,8 +9,10 @@ import numpy as np
 import onnx
 
 from rnnstream.common.arrays import Array
+from rnnstream.formats.onnx.control import WITH_BODIES, UnknownResultError, known_results
 from rnnstream.formats.onnx.file import Body, Node
 from rnnstream.formats.onnx.operators import EARLIER, OPERATORS
+from rnnstream.formats.onnx.quantised import TAKE_UNROUNDED, Unrounded
 from rnnstream.tracing.constants import fixed, is_fixed
 from rnnstream.tracing.tracer import UnsupportedError, active
 from rnnstream.tracing.walk import UNKNOWN, Walk
@@ -50,16 +52,20 @@ class Interpreter(Walk):
         op, attributes, schema = node.op, node.attributes, _schema(node.op, self.opset)
         known = [argument for argument in arguments if argument is not None]
         can_fold = schema and not node.bodies and op not in RANDOM
-        if op not in OPERATORS and op != "If" and not (can_fold and all(map(is_fixed, known))):
+        if op not in OPERATORS and op not in WITH_BODIES and not (can_fold and all(map(is_fixed, known))):
             raise UnsupportedError
         if schema and (len(arguments) not in schema[0] or attributes.keys() - schema[1]):
             raise ValueError(f"it has {len(arguments)} inputs and the attributes {list(attributes)}")
-        if any(argument is UNKNOWN for argument in arguments):
+        if any(scope.get(name) is UNKNOWN for name in node.reads):
             return UNKNOWN
-        if op == "If":
-            results = tuple(
-                self.walk(attributes["then_branch" if fixed(arguments[0]).item() else "else_branch"], scope, {})
-            )
+        if op not in TAKE_UNROUNDED and any(isinstance(argument, Unrounded) for argument in arguments):
+            raise UnsupportedError("an operand from DynamicQuantizeLinear")
+        if op in WITH_BODIES:
+            run = known_results(lambda body, inputs: self.walk(body, scope, inputs))
+            try:
+                results = WITH_BODIES[op](run, scope, *arguments, **attributes)
+            except UnknownResultError:
+                return UNKNOWN
         elif op in OPERATORS:
             function = EARLIER[op][1] if op in EARLIER and self.opset < EARLIER[op][0] else OPERATORS[op]
             results = function(*arguments, **attributes | ({"num_outputs": len(node.outputs)} if op == "Split" else {}))

@@ -7,13 +7,22 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from rnnstream.common.arrays import FLOAT32
-from rnnstream.tracing import indexing, sizes
+from rnnstream.tracing import along_time, indexing, rows, sizes
 from rnnstream.tracing.constants import dims_in, fixed, number_in
 from rnnstream.tracing.elementwise import astype
-from rnnstream.tracing.layout import broadcast_to, dtype_of, expand_dims, reshape, squeeze, transpose
+from rnnstream.tracing.layout import (
+    aligned,
+    broadcast_to,
+    dtype_of,
+    expand_dims,
+    reshape,
+    squeeze,
+    transpose,
+)
 from rnnstream.tracing.reshaping import count_of
 from rnnstream.tracing.sizes import ENDLESS
-from rnnstream.tracing.tracer import UnsupportedError
+from rnnstream.tracing.tensor import Tensor
+from rnnstream.tracing.tracer import UnsupportedError, active
 
 
 def reshape_to(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
@@ -53,12 +62,6 @@ def tile(x: Any, repeats: Any) -> Any:
     return x
 
 
-def gather_elements(x: Any, indices: Any, *, axis: int = 0) -> Any:
-    for other, size in enumerate(indices.shape):
-        x = x if other == normalize_axis_index(axis, x.ndim) else indexing.slice_along(x, other, 0, size)
-    return indexing.take_along_axis(x, indices, axis)
-
-
 def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     leading = [
         expand_dims(indexing.arange(0, x.shape[axis]), [other for other in range(indices.ndim - 1) if other != axis])
@@ -68,29 +71,77 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
 
 
 def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
-    return indexing.scattered(x, tuple(np.moveaxis(fixed(indices), -1, 0)), updates, reduction)
+    parts = [indexing.take(indices, k, -1) for k in range(indices.shape[-1])]
+    if isinstance(x, Tensor) and isinstance(indices, Tensor) and not x.flipped:
+        # PyTorch's `x[:, k] = y` lists every row and step, each of which stays where it is.
+        own = [p.axis for p in x.places if p.axis < len(parts) and rows.counts_along(parts[p.axis], x.shape[p.axis])]
+        _, spread = aligned([expand_dims(parts[0], range(parts[0].ndim, updates.ndim)), updates])
+        if len(own) == len(x.places) == len(indices.places) == len(spread.places) and not spread.flipped:
+            zeros = np.zeros(parts[0].addresses.shape, np.int64)
+            places = tuple(zeros if k in own else fixed(part.changed(places=())) for k, part in enumerate(parts))
+            return _within_each_frame(along_time.settled(x), places, spread, reduction)
+    return indexing.scattered(x, tuple(map(fixed, parts)), updates, reduction)
 
 
 def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
+    if (order := rows.order_in(indices)) is not None and rows.order_in(updates) == () and reduction == "none":
+        return rows.inverse(order)
+    axis, free = normalize_axis_index(axis, x.ndim), indices.places if isinstance(indices, Tensor) else ()
+    scatter: Callable[..., Any] = indexing.scattered
+    if free and all(p.axis != axis and indices.shape[p.axis] == x.shape[p.axis] for p in free):
+        x, _, updates = aligned([x, indices, updates], axis)
+        indices, scatter = indices.changed(places=()), _within_each_frame
     places: list[Any] = list(np.indices(fixed(indices).shape, sparse=True))
     places[axis] = fixed(indices)
-    return indexing.scattered(x, tuple(places), updates, reduction)
+    return scatter(x, tuple(places), updates, reduction)
+
+
+def _within_each_frame(x: Tensor, places: tuple[Any, ...], updates: Tensor, reduction: str) -> Any:
+    if x.batch and updates.batch and x.batch.order != updates.batch.order:
+        active().cross_batch("pairs the rows of the batch with each other")
+    y = indexing.scattered(x.changed(places=()), places, updates.changed(places=()), reduction)
+    return y.changed(places=x.places)
 
 
 def depth_to_space(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
-    (rows, channels, height, width), block = x.shape, blocksize
+    (batch, channels, height, width), block = x.shape, blocksize
     depth, order = {"DCR": ([block, block, -1], [0, 3, 4, 1, 5, 2]), "CRD": ([-1, block, block], [0, 1, 4, 2, 5, 3])}[
         mode
     ]
-    moved = transpose(reshape(x, [rows, *depth, height, width]), order)
-    return reshape(moved, [rows, channels // block**2, height * block, width * block])
+    moved = transpose(reshape(x, [batch, *depth, height, width]), order)
+    return reshape(moved, [batch, channels // block**2, height * block, width * block])
 
 
 def space_to_depth(x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
-    (rows, channels, height, width), block = x.shape, blocksize
+    (batch, channels, height, width), block = x.shape, blocksize
     order = {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]}[mode]
-    moved = transpose(reshape(x, [rows, channels, height // block, block, width // block, block]), order)
-    return reshape(moved, [rows, channels * block**2, height // block, width // block])
+    moved = transpose(reshape(x, [batch, channels, height // block, block, width // block, block]), order)
+    return reshape(moved, [batch, channels * block**2, height // block, width // block])
+
+
+def resize(
+    x: Any,
+    roi: Any = None,
+    scales: Any = None,
+    wanted: Any = None,
+    *,
+    mode: str = "nearest",
+    coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coeff_a: float = 0,
+    **others: Any,
+) -> Any:
+    """Only where it repeats each element a whole number of times."""
+    rule = coordinate_transformation_mode, nearest_mode.partition("_")[0]
+    repeats = mode == "nearest" and rule in (("asymmetric", "floor"), ("half_pixel", "round"))
+    if not repeats or any(value not in (0, "stretch") for value in others.values()) or wanted is scales:
+        raise UnsupportedError("more than a repetition")
+    counts = dims_in(scales) if wanted is None else [a // b for a, b in zip(dims_in(wanted), x.shape, strict=True)]
+    for axis, count in zip(range(x.ndim), counts, strict=True):
+        if count != int(count) or count < 1 or (wanted is not None and count * x.shape[axis] != dims_in(wanted)[axis]):
+            raise UnsupportedError("more than a repetition")
+        x = indexing.repeat_along(x, axis, int(count), False)
+    return x
 
 
 def constant(**value: Any) -> Any:
@@ -136,11 +187,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: indexing.concatenate(parts, axis),
     "Pad": pad,
     "Gather": lambda x, indices, *, axis=0: indexing.take(x, indices, axis),
-    "GatherElements": gather_elements,
+    "GatherElements": lambda x, indices, *, axis=0: indexing.gather(x, indices, axis),
     "GatherND": gather_nd,
     "ScatterND": scatter_nd,
     "ScatterElements": scatter_elements,
     "Scatter": scatter_elements,
+    "ReverseSequence": lambda x, lengths, *, batch_axis=1, time_axis=0: indexing.reversed_within(
+        x, lengths, time_axis, batch_axis
+    ),
+    "Resize": resize,
     "DepthToSpace": depth_to_space,
     "SpaceToDepth": space_to_depth,
 }

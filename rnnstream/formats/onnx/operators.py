@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.formats.onnx import convolutions, layout, recurrent
+from rnnstream.formats.onnx import control, convolutions, layout, quantised, recurrent
 from rnnstream.formats.onnx.file import dtype_for
 from rnnstream.graph.functions import Formula
 from rnnstream.tracing import formulas, norms, products, reductions
@@ -27,7 +27,6 @@ from rnnstream.tracing.elementwise import (
     truncating_divide,
     where,
 )
-from rnnstream.tracing.indexing import arange
 from rnnstream.tracing.layout import broadcast_to, dtype_of, expand_dims, moveaxis, reshape, swapaxes
 from rnnstream.tracing.tracer import UnsupportedError
 
@@ -64,11 +63,6 @@ def one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
     chosen = expand_dims(astype(indices, np.dtype(np.int64)), -1)
     is_on = formulas.logical_or(*(apply("equal", chosen, np.arange(count) - wrap) for wrap in (0, count)))
     return moveaxis(where(is_on, on, off), -1, axis)
-
-
-def trilu(x: Any, k: Any = 0, *, upper: int = 1) -> Any:
-    rows, columns = add(expand_dims(arange(0, x.shape[-2]), 1), number_in(k)), arange(0, x.shape[-1])
-    return where(apply("less_equal", *((rows, columns) if upper else (columns, rows))), x, 0)
 
 
 def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,6 +124,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **layout.OPERATORS,
     **convolutions.OPERATORS,
     **recurrent.OPERATORS,
+    **control.OPERATORS,
+    **quantised.OPERATORS,
     **{op: _plain(partial(apply, op.lower())) for op in _KERNELS.split()},
     **{op: partial(lambda name, a, b: apply(name, a, b), name) for op, name in _BINARY.items()},
     **{op: getattr(formulas, name) for op, name in _FORMULAS.items()},
@@ -162,7 +158,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "CastLike": lambda x, other, *, saturate=1, round_mode="up": astype(x, dtype_of(other)),
     "Dropout": dropout,
     "OneHot": one_hot,
-    "Trilu": trilu,
+    "Trilu": lambda x, k=0, *, upper=1: where(formulas.triangle(x, number_in(k), bool(upper)), x, 0),
     "MatMul": products.matmul,
     "Gemm": gemm,
     "Einsum": lambda *operands, equation: products.einsum(equation, *operands),
@@ -178,9 +174,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceLogSumExp": reduction(reductions.logsumexp),
     "GlobalAveragePool": lambda x: reductions.mean(x, range(2, x.ndim), True),
     "GlobalMaxPool": lambda x: reductions.max(x, range(2, x.ndim), True),
+    "TopK": lambda x, k, *, axis=-1, largest=1, sorted=1: reductions.top(x, number_in(k), axis, bool(largest)),
     "ArgMax": arg_max,
     "ArgMin": lambda x, **options: arg_max(negative(astype(x, np.dtype(float))), **options),
-    "CumSum": lambda x, axis, *, exclusive=0, reverse=0: reductions.cumsum(x, number_in(axis), exclusive, reverse),
+    "CumSum": lambda x, axis, *, exclusive=0, reverse=0: like(
+        reductions.cumsum(x, number_in(axis), exclusive, reverse), x
+    ),
     "Softmax": lambda x, *, axis=-1: reductions.softmax(x, axis),
     "LogSoftmax": lambda x, *, axis=-1: reductions.softmax(x, axis, True),
     "Hardmax": hardmax,

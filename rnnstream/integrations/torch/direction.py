@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from rnnstream.common.arrays import Array
-from rnnstream.formats.pytorch import MATRICES, cell_arrays
+from rnnstream.formats.torch.layers import MATRICES, cell_arrays
 from rnnstream.graph.cells import CELLS
 from rnnstream.integrations.torch import stock
 from rnnstream.models.backprop import Frames, advance, as_is, record, unwind

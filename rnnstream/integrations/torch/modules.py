@@ -156,7 +156,7 @@ class SRU(torch.nn.Module):
         for layer, state in enumerate(_initial(c0, x, single, self.num_layers, self.hidden_size)):
             weights = {name: getattr(self, f"{name}_l{layer}") for name in self._shapes()}
             if not stock.kernels_serve(x, state, *weights.values()):
-                x, final = stock.sru(x, state, *weights.values())
+                x, final = stock.sru_layer(x, state, *weights.values())
             elif {name: tuple(tensor.shape) for name, tensor in weights.items()} != self._shapes():
                 raise RuntimeError(f"The parameters of layer {layer} must have the shapes {self._shapes()}.")
             else:

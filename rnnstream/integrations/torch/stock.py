@@ -63,3 +63,9 @@ def sru(x: torch.Tensor, c: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -
         c = f[t] * c + fresh[t]
         cs.append(c)
     return r * torch.tanh(torch.stack(cs)) + (1 - r) * x, c
+
+
+@torch.overrides.wrap_torch_function(lambda *tensors: tensors)
+def sru_layer(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`from_torch` sees this as one call, and so keeps it whole."""
+    return sru(*tensors)  # type: ignore[no-any-return]

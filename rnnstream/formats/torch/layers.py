@@ -1,6 +1,7 @@
 """PyTorch modules and state dicts, read without importing torch."""
 
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,41 +17,23 @@ from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
 RECURRENT = ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell")
 ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "Sigmoid": "sigmoid", "Softsign": "softsign"}
 MATRICES = {"weight_ih": "w_x", "weight_hh": "w_h", "weight_hr": "projection"}
+CONTAINERS = ("Sequential", "ModuleList")
+# The homes of the hooks that only compute a weight, from keys that `_Weights` knows.
+WEIGHT_HOOKS = {"torch.nn.utils.weight_norm", "torch.nn.utils.prune"}
 IGNORED = ("Identity", "Dropout", "Dropout1d", "AlphaDropout")
 
 
-def from_torch(
-    source: Any,
-    *,
-    prefix: str = "",
-    kind: str | None = None,
-    nonlinearity: str | None = None,
-    dtype: Any = "float32",
-    layout: str | None = None,
-) -> Layer:
-    """Convert a PyTorch module, a list of modules and layers to run in order, or one module's state dict.
+class NeedsExampleError(TypeError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}, so from_torch needs an example of its arguments: from_torch(module, example).")
 
-    Dropout is dropped, as in evaluation. A `Conv1d` becomes causal, so its padding must be 0 (you pad on
-    the left) or the whole receptive field (you cut the right end off).
 
-    Parameters
-    ----------
-    prefix : str
-        For a state dict: the start of the module's keys, such as "encoder.rnn.". Other keys are ignored.
-    kind : {"Linear", "Embedding", "LayerNorm", "Conv1d"}, optional
-        For a state dict whose keys could belong to more than one kind of module.
-    nonlinearity : {"tanh", "relu"}, optional
-        For the state dict of a plain RNN, which does not record it.
-    layout : str, optional
-        By default NTS for `batch_first` modules, and TNS otherwise.
-    """
+def to_layers(source: Any, dtype: Any, layout: str | None = None, **options: Any) -> Layer:
     if isinstance(source, Mapping):
-        layers = _from_state_dict(source, prefix, kind, nonlinearity, dtype)
-    elif prefix or kind or nonlinearity:
-        raise ValueError("prefix, kind and nonlinearity apply to a state dict, not to a module.")
+        layers = _from_state_dict(source, dtype, **options)
     else:
         layouts: set[str] = set()
-        layers = _from_module(source, dtype, layouts)
+        layers = [layer for module in _parts(source) for layer in _from_module(module, dtype, layouts)]
         if layout is None and len(layouts) > 1:
             raise ValueError("Some of the modules are batch_first and some are not. Pass layout= to choose.")
         layout = layout or next(iter(layouts), None)
@@ -58,20 +41,50 @@ def from_torch(
     return stack if len(layers) > 1 else stack[0].with_layout(stack.layout)
 
 
+def _kind_of(module: Any) -> str:
+    """The name of its class, if it does nothing but what PyTorch or rnnstream gives that class."""
+    if not hasattr(module, "_forward_hooks"):
+        raise TypeError(f"from_torch takes modules, a list of them, or a state dict. It got {type(module).__name__}.")
+    kind, shared = type(module), sys.modules["torch.nn.modules.module"]
+    kind = kind.__base__ or kind if kind.__module__ == "torch.nn.utils.parametrize" else kind
+    hooks = [type(hook).__module__ for hook in module._forward_pre_hooks.values()]
+    if "forward" in vars(module) or not kind.__module__.startswith(("torch.nn.modules.", "rnnstream.integrations.")):
+        raise NeedsExampleError(f"{kind.__name__} does not have a standard module's forward")
+    if (
+        set(hooks) - WEIGHT_HOOKS
+        or module._forward_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    ):
+        raise NeedsExampleError(f"{kind.__name__} has a forward hook")
+    return kind.__name__
+
+
+def _parts(source: Any) -> list[Any]:
+    if isinstance(source, list | tuple) or (not isinstance(source, Layer) and _kind_of(source) in CONTAINERS):
+        return [part for child in source for part in _parts(child)]
+    return [source]
+
+
+def leading_convolution(source: Any) -> Any:
+    """The first Conv1d of a module that PyTorch runs on (batch, channel, time), or else None."""
+    if isinstance(source, Mapping | list | tuple | Layer) or _kind_of(source) == "ModuleList":
+        return None
+    kinds = [_kind_of(part) for part in _parts(source)]
+    return (
+        _parts(source)[kinds.index("Conv1d")] if "Conv1d" in kinds and {*RECURRENT, "SRU"}.isdisjoint(kinds) else None
+    )
+
+
 def _from_module(module: Any, dtype: Any, layouts: set[str]) -> list[Layer]:
     if isinstance(module, Layer):
         return [module]
-    name, home = type(module).__name__, type(module).__module__
-    if isinstance(module, list | tuple) or (home.startswith("torch.nn.") and name in ("Sequential", "ModuleList")):
-        return [layer for child in module for layer in _from_module(child, dtype, layouts)]
-    if not home.startswith(("torch.nn.modules.", "rnnstream.integrations.")):
-        raise TypeError(
-            f"from_torch cannot see what {name}.forward does. Pass a list of its standard modules in the order "
-            "in which they run, or export it with torch.onnx.export and open the file with rnnstream.load."
-        )
-    if name in IGNORED:
+    if (name := _kind_of(module)) in IGNORED:
         return []
-    weights = _Weights(module.state_dict(), "")
+    arrays = {key: value for key, value in module.state_dict().items() if not key.startswith("parametrizations.")}
+    weights = _Weights(
+        arrays | {key: getattr(module, key).detach() for key in getattr(module, "parametrizations", ())}, ""
+    )
     if name in RECURRENT:
         if hasattr(module, "batch_first"):
             layouts.add("NTS" if module.batch_first else "TNS")
@@ -105,9 +118,7 @@ def _simple_module(name: str, module: Any, weights: "_Weights", dtype: Any) -> L
         return Activation("hard_sigmoid", 1 / 6)
     if name in ("Softmax", "LogSoftmax") and module.dim in (-1, 2):
         return Activation("softmax" if name == "Softmax" else "log_softmax")
-    raise ValueError(
-        f"from_torch has no layer for {module!r}. Export the model with torch.onnx.export and use rnnstream.load."
-    )
+    raise NeedsExampleError(f"There is no layer for {module!r}")
 
 
 def _weighted(kind: str, weights: "_Weights", dtype: Any, **options: Any) -> Layer:
@@ -115,12 +126,17 @@ def _weighted(kind: str, weights: "_Weights", dtype: Any, **options: Any) -> Lay
     if kind == "Embedding":
         return Embedding(weight, dtype=dtype)
     if kind == "LayerNorm":
-        return LayerNorm(weight, weights.optional("bias"), dtype=dtype)
+        return LayerNorm(weight, weights.optional("bias"), dtype=dtype, **options)
     return (Dense if kind == "Linear" else Conv1d)(weight.T, weights.optional("bias"), dtype=dtype, **options)
 
 
 def _from_state_dict(
-    state_dict: Mapping[str, Any], prefix: str, kind: str | None, nonlinearity: str | None, dtype: Any
+    state_dict: Mapping[str, Any],
+    dtype: Any,
+    prefix: str = "",
+    kind: str | None = None,
+    nonlinearity: str | None = None,
+    **options: Any,
 ) -> list[Layer]:
     weights = _Weights(state_dict, prefix if not prefix or prefix.endswith(".") else prefix + ".")
     modules = sorted({name.rpartition(".")[0] for name in state_dict})
@@ -129,6 +145,8 @@ def _from_state_dict(
             f"The state dict has no module at prefix {prefix!r}. It records neither the order of its modules nor "
             f"what lies between them, so load each with prefix= and join them with Sequential. It has {modules}."
         )
+    if stray := options.keys() - {{"Conv1d": "dilation", "LayerNorm": "eps"}.get(kind or "")}:
+        raise ValueError(f"{min(stray)} cannot apply to kind={kind!r}.")
     if "weight" not in weights.unused:
         layers = _recurrent_stack(weights, nonlinearity, dtype)
     else:
@@ -136,7 +154,12 @@ def _from_state_dict(
             kind = "Linear"
         if kind not in (kinds := ("Linear", "Embedding", "LayerNorm", "Conv1d")):
             raise ValueError(f"The keys under {prefix!r} do not tell the kind of module. Pass kind= from {kinds}.")
-        layers = [_weighted(kind, weights, dtype)]
+        if kind == "Conv1d" and "dilation" not in options:
+            raise ValueError(
+                "A state dict does not record a convolution's settings. Pass dilation=, and it becomes a causal "
+                "convolution with a stride of 1. For any other, pass the module."
+            )
+        layers = [_weighted(kind, weights, dtype, **options)]
     weights.check_all_used()
     return layers
 
@@ -152,6 +175,14 @@ class _Weights:
             for name, value in state_dict.items()
             if name.startswith(prefix)
         }
+        for key in list(self.unused):
+            # Pruning and weight norm keep a weight as two arrays.
+            if (name := key.removesuffix("_mask")) != key and f"{name}_orig" in self.unused:
+                self.unused[name] = self.take(key) * self.take(f"{name}_orig")
+            elif match := re.fullmatch(r"(\w+)_g|parametrizations\.(\w+)\.original0", key):
+                g, v = self.take(key), self.take(f"{match[1]}_v" if match[1] else f"{key[:-1]}1")
+                axes = tuple(axis for axis in range(v.ndim) if not g.ndim or g.shape[axis] == 1)
+                self.unused[match[1] or match[2]] = g * v / np.sqrt(np.square(v).sum(axes, keepdims=True))
 
     def optional(self, name: str) -> Array | None:
         return self.unused.pop(name, None)

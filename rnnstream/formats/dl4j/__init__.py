@@ -1,0 +1,1 @@
+"""The files that Deeplearning4j's ModelSerializer writes."""

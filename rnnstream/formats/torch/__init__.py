@@ -1,0 +1,1 @@
+"""PyTorch modules and state dicts. Only following a module's own forward imports torch."""
