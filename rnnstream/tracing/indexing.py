@@ -274,7 +274,8 @@ def pad_along(x: Operand, axis: int, before: Dim, after: Dim, mode: str = "const
         kept = np.arange(count)[max(-front, 0) : max(count + min(back, 0), 0)]
         return take(x, np.pad(kept, (max(front, 0), max(back, 0)), mode), axis)  # type: ignore[call-overload]
     places, fill = np.arange(-front, count + back), as_operand(value)
-    fill = fill.astype(layout.dtype_of(x)) if isinstance(fill, np.ndarray) and fill.dtype != object else fill
+    if isinstance(fill, np.ndarray) and fill.dtype != object and np.isfinite(fill).all():
+        fill = fill.astype(layout.dtype_of(x))
     border = (
         layout.broadcast_to(reshape(fill, [1] * x.ndim), [*x.shape[:axis], 1, *x.shape[axis + 1 :]])
         if not isinstance(x, Tensor) or isinstance(fill, Tensor)
