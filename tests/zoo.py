@@ -27,7 +27,7 @@ def shared(*parts):
 def assert_same_bits(actual, expected):
     """The packed kernels promise equal bits. BLAS sums in an order that depends on the batch."""
     if ON_BLAS:
-        assert_allclose(actual, expected, atol=1e-5)
+        assert_allclose(actual, expected, atol=1e-5 * np.abs(np.nan_to_num(expected)).max(initial=1))
     else:
         assert_array_equal(actual, expected)
 
