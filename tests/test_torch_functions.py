@@ -225,3 +225,77 @@ def test_a_weight_that_is_computed_from_others(change):
     for arguments in (module,), (module.state_dict(),), (module, torch.zeros(4, 2, 6)):
         assert_same(rs.from_torch(*arguments), module, (7, 3, 6))
     assert np.isfinite(rs.from_torch(module).weights["w_h"]).all()
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.gru, self.calls, self.notes = function, torch.nn.GRU(4, 4, batch_first=True), 0, []
+        self.register_buffer("memory", torch.ones(4))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def shrinks_a_size(module, x):
+    steps = fewer = x.size(1)
+    fewer -= 1
+    return x * steps + fewer
+
+
+def activates_chunks_in_place(module, x):
+    a, b = (x + 1).chunk(2, -1)
+    return a.sigmoid_() * b.tanh_()
+
+
+def clears_the_middle(module, x):
+    y = x.clone()
+    y[:, 3:-3] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        shrinks_a_size,
+        activates_chunks_in_place,
+        clears_the_middle,
+        lambda module, x: x.where(x > 0, -2 * x),
+        lambda module, x: module.gru(x, torch.zeros(1, len(x), 4))[0],
+        lambda module, x: x * (2 if isinstance(x.size(1), int) else 3),
+        lambda module, x: (3 * x).to(int).masked_fill(x > 1, 2.5).float(),
+    ],
+)
+def test_python_means_what_it_does_in_pytorch(function):
+    module = Holder(function)
+    model = rs.from_torch(module, torch.zeros(2, 9, 4), time_axis=1)
+    for shape in (3, 12, 4), (1, 4, 4):
+        x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        np.testing.assert_allclose(model.run(x).y, module(x).detach(), atol=1e-5)
+
+
+def counts_its_calls(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (counts_its_calls, "changes in 'calls'"),
+        (lambda module, x: module.notes.append(x) or x, "changes in 'notes'"),
+        (lambda module, x: x * module.memory.data.mul_(2), "the module's own tensors"),
+        (lambda module, x: x * np.random.random(), "random numbers"),
+    ],
+)
+def test_a_call_that_leaves_a_trace_is_refused_and_changes_nothing(function, message):
+    module = Holder(function)
+    with pytest.raises(ValueError, match=message):
+        rs.from_torch(module, torch.zeros(2, 9, 4), time_axis=1)
+    assert (module.calls, module.notes, module.memory.sum(), module.training) == (0, [], 4, True)
+
+
+def test_an_initial_state_gets_no_time_axis():
+    gru, x, h = torch.nn.GRU(4, 5, 2, batch_first=True), torch.randn(3, 6, 4), torch.randn(2, 3, 5)
+    model = rs.from_torch(gru, (torch.zeros(2, 7, 4), torch.zeros(2, 2, 5)))
+    np.testing.assert_allclose(model.run(x, {"hx": h.transpose(0, 1)[:, :, None]}).y, gru(x, h)[0].detach(), atol=1e-5)

@@ -80,6 +80,8 @@ def _along_time(
     body: Body, initial: Sequence[Any], sequences: Sequence[Any], steps: Size, reverse: bool
 ) -> tuple[list[Any], list[Any]]:
     tracer, starts = active(), [layout.as_tensor(layout.as_operand(part)) for part in initial]
+    if steps.length(1) < 1:
+        tracer.assume(steps.length - 1)  # the last state of no steps would be the first
     frames = [one_step_of(sequence, steps) for sequence in sequences]
     directions = {frame.flipped for frame in frames if tracer.is_timed(frame.addresses)} or {False}
     if len(directions) > 1 or any(tracer.is_timed(start.addresses) for start in starts):

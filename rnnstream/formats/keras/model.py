@@ -112,9 +112,9 @@ def parse(item: dict[str, Any], depth: int = 0) -> Entry:
         layers = {layer.get("name") or layer["config"]["name"]: layer for layer in config.pop("layers")}
     parts = {key: parse(layer, depth + 1) for key, layer in layers.items()}
     entry = Entry(kind, _value(config), list(map(_call, item.get("inbound_nodes", []))), parts)
-    # An .h5 file names no modules, but Keras 3 gives every layer this key, and no operation.
+    # An .h5 file names no modules, but Keras 3 gives this key to every layer but some dropouts, and to no operation.
     is_keras_3 = any(isinstance(node, dict) and "args" in node for node in item.get("inbound_nodes", []))
-    entry.is_operation = is_keras_3 and "trainable" not in config and kind not in MODELS
+    entry.is_operation = is_keras_3 and "trainable" not in config and kind not in MODELS and "Dropout" not in kind
     if kind == "Bidirectional" and not item["config"].get("backward_layer"):
         parts["backward_layer"].config["go_backwards"] = not parts["forward_layer"].config.get("go_backwards")
     if kind == "Sequential":

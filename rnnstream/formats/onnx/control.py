@@ -19,6 +19,7 @@ from rnnstream.tracing.tensor import Tensor
 from rnnstream.tracing.tracer import UnsupportedError, active
 from rnnstream.tracing.walk import UNKNOWN, InconsistentError
 
+BOOL = 9  # ONNX's number for it
 # Runs a body on inputs by name, within the scope of its node.
 Run = Callable[[Body, Mapping[str, Any]], list[Any]]
 
@@ -106,7 +107,8 @@ def _counting(body: Body, scope: Mapping[str, Any], carried: tuple[Any, ...]) ->
         """The name from which only whole numbers lead to this one, and their sum."""
         node, total = makers.get(name), 0
         while node and (
-            node.op in through or (node.op == "Add" and "Cast" in through and _is_whole(known.get(node.inputs[1])))
+            (node.op in through and node.attributes.get("to") != BOOL)
+            or (node.op == "Add" and "Cast" in through and _is_whole(known.get(node.inputs[1])))
         ):
             total += int(number_in(known[node.inputs[1]])) if node.op == "Add" else 0
             node = makers.get(name := node.inputs[0])
@@ -154,7 +156,8 @@ def loop(run: Run, scope: Mapping[str, Any], count: Any, condition: Any, *carrie
     reads = {node.outputs[0]: x for node in body.nodes if (x := _read_step_by_step(node, counting)) is not None}
     lengths = [x.shape[0] for x in reads.values() if isinstance(x.shape[0], Size)]
     for limit in limits or ():
-        steps = sizes.smaller(steps, limit)
+        # The condition is first tested after one iteration.
+        steps = sizes.smaller(steps, limit if isinstance(limit, Size) else max(limit, 1))
     # A source that fixes its length writes it as a number.
     steps = lengths[0] if lengths and sizes.declared(lengths[0]) == steps else steps
     builds_list = any(isinstance(x, list) for x in carried)

@@ -12,7 +12,7 @@ from rnnstream.common.arrays import Array
 from rnnstream.formats.onnx.control import WITH_BODIES, UnknownResultError, known_results
 from rnnstream.formats.onnx.file import Body, Node
 from rnnstream.formats.onnx.operators import EARLIER, OPERATORS
-from rnnstream.formats.onnx.quantised import TAKE_UNROUNDED, Unrounded
+from rnnstream.formats.onnx.quantised import Unrounded, with_unrounded
 from rnnstream.tracing.constants import fixed, is_fixed
 from rnnstream.tracing.tracer import UnsupportedError, active
 from rnnstream.tracing.walk import UNKNOWN, Walk
@@ -46,6 +46,8 @@ class Interpreter(Walk):
             scope.update(dict.fromkeys(node.outputs, UNKNOWN) if results is UNKNOWN else results)
         if missing := [name for name in body.outputs if name not in scope]:
             raise ValueError(f"Nothing makes the outputs {missing}.")
+        if any(isinstance(scope[name], Unrounded) for name in body.outputs):
+            raise ValueError("An output needs the range that DynamicQuantizeLinear would find.")
         return [scope[name] for name in body.outputs]
 
     def evaluate(self, node: Node, arguments: list[Any], scope: Mapping[str, Any]) -> Any:
@@ -58,8 +60,9 @@ class Interpreter(Walk):
             raise ValueError(f"it has {len(arguments)} inputs and the attributes {list(attributes)}")
         if any(scope.get(name) is UNKNOWN for name in node.reads):
             return UNKNOWN
-        if op not in TAKE_UNROUNDED and any(isinstance(argument, Unrounded) for argument in arguments):
-            raise UnsupportedError("an operand from DynamicQuantizeLinear")
+        if any(isinstance(argument, Unrounded) for argument in arguments):
+            results: Any = [with_unrounded(op, lambda *operands: OPERATORS[op](*operands, **attributes), arguments)]
+            return dict(zip(node.outputs, results, strict=True))
         if op in WITH_BODIES:
             run = known_results(lambda body, inputs: self.walk(body, scope, inputs))
             try:

@@ -1,8 +1,7 @@
 """Quantised files. Weights are turned back into floats, and activations are rounded only where the file fixes how."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +18,36 @@ from rnnstream.tracing.tensor import Tensor
 from rnnstream.tracing.tracer import UnsupportedError, active
 
 
-@dataclass
-class Unrounded:
-    """What DynamicQuantizeLinear would round by the range of the whole batch and sequence. Only products take it."""
+class Unrounded(NamedTuple):
+    """`x` times the scale of a DynamicQuantizeLinear to this `power`, plus its zero point if it is `shifted`.
+
+    Those two come from the range of the whole batch and sequence. They are never computed, so they must cancel.
+    """
 
     x: Any
+    origin: object
+    power: int
+    shifted: bool = False
+
+
+def dynamic_quantize(x: Any) -> tuple[Unrounded, ...]:
+    origin, one, zero = object(), np.ones((), FLOAT32), np.zeros((), np.uint8)
+    return Unrounded(x, origin, -1, True), Unrounded(one, origin, 1), Unrounded(zero, origin, 0, True)
+
+
+def with_unrounded(op: str, compute: Callable[..., Any], operands: list[Any]) -> Any:
+    marked = {index: x for index, x in enumerate(operands) if isinstance(x, Unrounded)}
+    origins, shifted = {x.origin for x in marked.values()}, [index for index, x in marked.items() if x.shifted]
+    if len(origins) > 1 or shifted != _SHIFTED_OPERANDS.get(op):
+        raise UnsupportedError("an operand from DynamicQuantizeLinear")
+    if op == "DequantizeLinear":
+        compute, operands = multiply, operands[:2]
+    result = compute(*(x.x if isinstance(x, Unrounded) else x for x in operands))
+    power = sum(x.power for x in marked.values())
+    return Unrounded(result, origins.pop(), power) if power else result
+
+
+_SHIFTED_OPERANDS = {"MatMulInteger": [0, 2], "ConvInteger": [0, 2], "DequantizeLinear": [0, 2], "Mul": [], "Cast": []}
 
 
 def _spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Array:
@@ -43,8 +67,6 @@ def _spread(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Array:
 def dequantize(
     x: Any, scale: Any, zero: Any = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Any:
-    if isinstance(x, Unrounded):
-        return x.x
     scale, zero = (_spread(parameter, x, axis, block_size) for parameter in (scale, zero))
     if not is_fixed(x):
         return multiply(subtract(astype(x, FLOAT32), zero), scale)
@@ -97,11 +119,10 @@ def dynamic_lstm(x: Any, w: Any, r: Any, *rest: Any, **attributes: Any) -> Any:
     return recurrent(Lstm, x, matrix(w, *rest[5:7]), matrix(r, *rest[7:9]), *rest[:5], **attributes)
 
 
-TAKE_UNROUNDED = ("MatMulInteger", "ConvInteger", "DequantizeLinear")
 OPERATORS: dict[str, Callable[..., Any]] = {
     "QuantizeLinear": quantize,
     "DequantizeLinear": dequantize,
-    "DynamicQuantizeLinear": lambda x: (Unrounded(x), np.ones((), FLOAT32), np.zeros((), np.uint8)),
+    "DynamicQuantizeLinear": dynamic_quantize,
     "MatMulInteger": matmul_integer,
     "ConvInteger": lambda x, w, x_zero=None, w_zero=None, **geometry: conv(
         dequantize(x, 1, x_zero), dequantize(w, 1, w_zero, axis=0), **geometry

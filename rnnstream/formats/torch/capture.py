@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rnnstream.common.arrays import Array
-from rnnstream.formats.torch.functions import DTYPES, FUNCTIONS, VIEWS, setitem
+from rnnstream.common.arrays import Array, read_only
+from rnnstream.formats.torch.functions import DTYPES, FUNCTIONS, VIEWS, getitem, setitem
+from rnnstream.formats.torch.isolation import contents, random_state, standing_in
 from rnnstream.formats.torch.recurrent import Packing
 from rnnstream.graph.weights import Weight
 from rnnstream.tracing import sizes
@@ -43,6 +45,7 @@ class Storage:
     """Views share one. A change through one of them leaves the others out of date."""
 
     version: int = 0
+    is_the_modules: bool = False
 
 
 class Shape(tuple[Any, ...]):
@@ -70,9 +73,14 @@ class Traced(torch.Tensor):
         traced.version = traced.storage_.version
         return traced
 
+    def __hash__(self) -> int:
+        return hash(sizes.as_int(self.value.item())) if is_size(self) else id(self)
+
     def current(self) -> Any:
-        if self.tracer is not active():
-            raise StaleError
+        if self.tracer is not active() and not is_fixed(self.value):
+            raise StaleError("a tensor in an attribute")
+        if self.version != self.storage_.version and self.parent:
+            self.value, self.version = getitem(self.parent[0].current(), self.parent[1]), self.storage_.version
         if self.version != self.storage_.version:
             raise UnsupportedError("a tensor that was changed in place through another view of it")
         return self.value
@@ -87,11 +95,14 @@ class Traced(torch.Tensor):
 
 
 class StaleError(ValueError):
-    def __init__(self) -> None:
+    def __init__(self, what: str) -> None:
         super().__init__(
-            "It keeps a tensor in an attribute from one call to the next. Make that an argument and a result, and pair "
-            "them with state=."
+            f"It keeps {what} from one call to the next. Make that an argument and a result, and pair them with state=."
         )
+
+
+def is_size(item: Any) -> bool:
+    return isinstance(item, Traced) and sizes.is_symbolic(item.value) and not item.value.ndim
 
 
 def _size(size: Any) -> Any:
@@ -149,6 +160,7 @@ class Capture(TorchFunctionMode):
     def __init__(self, module: torch.nn.Module, arrays: Mapping[str, Array]) -> None:
         super().__init__()
         self.module, self.walk, self.modules = module, Walk(), ["the module"]
+        self.errors: list[ValueError] = []
         self.parameters = {id(tensor): (name, arrays[name]) for name, tensor in module.named_parameters()}
         self.buffers = {id(tensor): arrays[name] for name, tensor in module.named_buffers() if name in arrays}
 
@@ -176,12 +188,21 @@ class Capture(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 return function(*args, **kwargs)
         name = function.__self__.__name__ if name == "__get__" else name
+        if function is torch.Tensor.where:
+            function, args = torch.where, (*args[1:2], args[0], *args[2:])
+        if getattr(function, "__module__", "") == "torch.nn.init" and name == "constant_":
+            with self:
+                return kwargs["tensor"].fill_(kwargs["val"])
         if inspect.isfunction(function) and _canonical(name)[0] not in FUNCTIONS.keys() | ANSWERS.keys():
             with self:
                 return _own_body(function)(*args, **kwargs)
         label = f"{name.strip('_')} in {self.modules[-1]}"
-        with self.walk.listing_all(), torch._C.DisableTorchFunction():
-            return self.walk.step(label, name.strip("_"), lambda: self.call(name, function, args, kwargs))
+        try:
+            with self.walk.listing_all(), torch._C.DisableTorchFunction():
+                return self.walk.step(label, name.strip("_"), lambda: self.call(name, function, args, kwargs))
+        except ValueError as error:
+            self.errors.append(error)
+            raise
 
     def call(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         arguments, options = self.unwrapped(args), {key: self.unwrapped(value) for key, value in kwargs.items()}
@@ -196,8 +217,15 @@ class Capture(TorchFunctionMode):
             return ANSWERS[name](*arguments, **options)
         if name == "__setitem__":
             return self.target(args[0]).assign(setitem(*arguments))
+        if name == "__set__" or options.get("out") is not None:
+            raise UnsupportedError("an assignment to a tensor's attribute, or out=")
+        # In the module's eyes a size is an int, which `n -= 1` does not change.
+        is_int = bool(args) and is_size(args[0])
         name, is_in_place, is_swapped = _canonical(name)
-        is_in_place |= options.pop("inplace", False)
+        is_in_place = (is_in_place and not is_int) or options.pop("inplace", False)
+        is_double = any(isinstance(leaf, Tensor) and leaf.dtype == np.float64 for leaf in tree_leaves(arguments))
+        if is_double and name not in VIEWS and not active().prefers_float64:
+            active().needs_float64 = f"{self.modules[-1].capitalize()} computes in float64"
         options = {"dim" if key == "axis" else "keepdim" if key == "keepdims" else key: v for key, v in options.items()}
         options = {k: v for k, v in options.items() if k not in IGNORED and not (k in ("out", "dtype") and v is None)}
         try:
@@ -212,71 +240,107 @@ class Capture(TorchFunctionMode):
                 if isinstance(error, UnsupportedError):
                     raise
                 raise UnsupportedError("these arguments" * (name in FUNCTIONS)) from error
-            result = self.unwrapped(_computed_now(function, args, kwargs))
+            real = _computed_now(function, args, kwargs)
+            if isinstance(real, np.ndarray):
+                return read_only(real)
+            result = self.unwrapped(real)
+            if isinstance(real, torch.Tensor) and real._is_view():
+                return self.wrapped(result, real, None)
         if is_in_place:
-            self.target(args[0]).assign(result)
+            if name in VIEWS:
+                self.target(args[0]).value, args[0].parent = result, None
+            else:
+                self.target(args[0]).assign(result)
             return args[0]
-        return self.wrapped(result, args[0] if name in VIEWS and isinstance(args[0], Traced) else None, name, arguments)
+        is_view = (name in VIEWS or "dropout" in name) and not options.get("copy")
+        base = args[0] if is_view and args and isinstance(args[0], torch.Tensor) else None
+        keys = _keys_of_parts(name, result, arguments, options)
+        if isinstance(result, tuple | list):
+            items = [
+                self.wrapped(item, base, key) for item, key in zip(result, keys or [None] * len(result), strict=True)
+            ]
+            return type(result)(*items) if hasattr(result, "_fields") else tuple(items)
+        # Whether `contiguous` copies depends on strides, so a change to either tensor puts the other out of date.
+        is_itself = isinstance(base, Traced) and result is base.value and name not in ("contiguous", "reshape")
+        return base if is_itself and not keys else self.wrapped(result, base, keys[0] if keys else None)
 
     @staticmethod
     def target(tensor: Any) -> Traced:
-        if not isinstance(tensor, Traced):
+        if not isinstance(tensor, Traced) or tensor.storage_.is_the_modules:
             raise UnsupportedError("a change to the module's own tensors (make state an argument and a result)")
         return tensor
 
-    def wrapped(self, result: Any, base: Traced | None, name: str, arguments: Any) -> Any:
-        if isinstance(result, tuple | list):
-            items = [self.wrapped(item, base, "", ()) for item in result]
-            return type(result)(*items) if hasattr(result, "_fields") else tuple(items)
+    @staticmethod
+    def wrapped(result: Any, base: torch.Tensor | None, key: Any) -> Any:
+        """It may share memory with `base`. With a `key`, it is exactly `base[key]`."""
         if not isinstance(result, Tensor | Weight | np.ndarray | np.generic | Size | Packing):
             return result
-        value = (
-            sizes.as_array(result)
-            if isinstance(result, Size)
-            else np.asarray(result)
-            if isinstance(result, np.generic)
-            else result
-        )
-        if base is not None and value is base.value:
-            return base
-        is_basic = name == "getitem" and not any(
-            isinstance(i, Tensor | np.ndarray | list)
-            for i in (arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]])
-        )
-        traced = Traced.of(value, base.storage_ if base is not None and (is_basic or name != "getitem") else None)
-        traced.parent = (base, arguments[1]) if is_basic and base is not None else None
+        result = np.asarray(result) if isinstance(result, np.generic) else result
+        value = sizes.as_array(result) if isinstance(result, Size) else result
+        if base is None or key is COPIED:
+            return Traced.of(value)
+        traced = Traced.of(value, base.storage_ if isinstance(base, Traced) else Storage(is_the_modules=True))
+        traced.parent = (base, key) if key is not None and isinstance(base, Traced) else None
         return traced
+
+    def kept(self) -> list[tuple[str, Any]]:
+        """What the module holds, in a form that is equal as long as a call could not tell the difference."""
+
+        def summary(item: Any) -> Any:
+            if isinstance(item, Traced):
+                return item.value.tolist() if isinstance(item.value, np.ndarray) else "traced"
+            return (
+                id(item)
+                if isinstance(item, torch.Tensor)
+                else hash(item.tobytes())
+                if hasattr(item, "tobytes")
+                else item
+            )
+
+        with torch._C.DisableTorchFunction():
+            return [(path, summary(item)) for path, item in contents(self.module)]
 
     @contextmanager
     def inside(self) -> Iterator[None]:
-        """Run it as in evaluation, and leave it as it was."""
-        named = list(self.module.named_modules())
-        saved = [
-            (m, vars(m).copy(), {k: v.copy() for k, v in vars(m).items() if isinstance(v, dict | list)})
-            for _, m in named
-        ]
-        try:
-            for name, part in named[1:]:
-                if not isinstance(part, torch.jit.ScriptModule):
-                    label = f"{type(part).__name__} {name!r}"
-                    part.register_forward_pre_hook(lambda *_, label=label: self.modules.append(label), prepend=True)
-                    part.register_forward_hook(lambda *_: self.modules.pop() and None)
-            for _, part in named:
-                if isinstance(part, torch.nn.RNNBase):
-                    # For a packed sequence this check makes a Python number of the batch size.
-                    vars(part)["check_forward_args"] = lambda x, h, packing, check=part.check_forward_args: (
-                        packing is not None or check(x, h, None)
-                    )
-            self.module.eval()
-            with torch.no_grad(), self:
-                yield
-        finally:
-            for part, attributes, containers in saved:
-                vars(part).clear()
-                vars(part).update(attributes)
-                for key, contents in containers.items():
-                    attributes[key].clear()
-                    (attributes[key].update if isinstance(contents, dict) else attributes[key].extend)(contents)
+        for name, part in list(self.module.named_modules())[1:]:
+            if not isinstance(part, torch.jit.ScriptModule):
+                label = f"{type(part).__name__} {name!r}"
+                part.register_forward_pre_hook(lambda *_, label=label: self.modules.append(label), prepend=True)
+                part.register_forward_hook(lambda *_: self.modules.pop() and None)
+        for part in self.module.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                # For a packed sequence this check makes a Python number of the batch size.
+                vars(part)["check_forward_args"] = lambda x, h, packing, check=part.check_forward_args: (
+                    packing is not None or check(x, h, None)
+                )
+        before = random_state()
+        with torch.no_grad(), standing_in(self.module, STAND_INS), self:
+            yield
+        if self.errors:
+            raise self.errors[0]  # the module caught it, and took a path that it would not take in PyTorch
+        if random_state() != before:
+            raise ValueError("It draws random numbers.")
+
+
+# PyTorch does not show these calls, and `len` can only return an int.
+STAND_INS: dict[str, tuple[Any, Callable[..., Any]]] = {
+    "len": (len, lambda item: item.size(0) if isinstance(item, Traced) else len(item)),
+    "isinstance": (isinstance, lambda item, kinds: isinstance(0 if is_size(item) else item, kinds)),
+    "Variable": (torch.autograd.Variable, lambda tensor, *_, **__: tensor),
+}
+COPIED = object()
+
+
+def _keys_of_parts(name: str, result: Any, arguments: Any, options: Mapping[str, Any]) -> list[Any]:
+    """The index that gives each of a view's results, where one does."""
+    if name == "getitem":
+        items = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+        return [COPIED if any(isinstance(item, Tensor | np.ndarray | list) for item in items) else items]
+    if name in ("chunk", "split", "split_with_sizes") and arguments:
+        axis = options.get("dim", arguments[2] if len(arguments) > 2 else 0) % arguments[0].ndim
+        ends = accumulate((part.shape[axis] for part in result), initial=0)
+        return [(*[slice(None)] * axis, slice(start, end)) for start, end in pairwise(ends)]
+    return [(...,)] if name in ("detach", "data") else []
 
 
 # Arguments that say where or how a tensor is kept.

@@ -39,6 +39,12 @@ def _listed(arguments: tuple[Any, ...]) -> list[Any]:
 
 def to(x: Any, *arguments: Any, dtype: Any = None, copy: bool = False) -> Any:
     for target in (*arguments, dtype):
+        if isinstance(target, str) and target.endswith("Tensor"):
+            target = getattr(torch, target.rpartition(".")[2])
+        if isinstance(target, type):
+            target = {int: torch.int64, float: torch.float64, bool: torch.bool}.get(target) or vars(torch)[
+                target.__name__
+            ].dtype
         if isinstance(target, torch.dtype) or hasattr(target, "shape"):
             if isinstance(target, torch.dtype) and target not in DTYPES:
                 raise UnsupportedError(f"a cast to {target}")
@@ -156,7 +162,7 @@ def setitem(x: Any, key: Any, value: Any) -> Any:
     if isinstance(key, Tensor) and key.dtype.kind == "b":
         if np.ndim(value) if not isinstance(value, Tensor) else value.places or value.addresses.size > 1:
             raise UnsupportedError("a mask from the data, and more than one value")
-        return where(expand_dims(key, range(key.ndim, x.ndim)), value, x)
+        return where(expand_dims(key, range(key.ndim, x.ndim)), to(as_operand(value), x), x)
     items = list(key) if isinstance(key, tuple) else [key]
     at = next((index for index, item in enumerate(items) if item is ...), len(items))
     items[at : at + 1] = [slice(None)] * (x.ndim - len(items) + (at < len(items)))
@@ -177,8 +183,9 @@ def _put(x: Any, axis: int, item: Any, value: Any) -> Any:
     if isinstance(item, int | Size):
         item, value = slice(item, None if item == -1 else item + 1), expand_dims(value, axis)
     if isinstance(item, slice) and item.step in (None, 1):
-        after = [] if item.stop is None else [indexing.slice_along(x, axis, item.stop)]
-        return indexing.concatenate([indexing.slice_along(x, axis, 0, item.start or 0), value, *after], axis)
+        head = indexing.slice_along(x, axis, 0, item.start or 0)
+        after = [] if item.stop is None else [indexing.slice_along(x, axis, head.shape[axis] + value.shape[axis])]
+        return indexing.concatenate([head, value, *after], axis)
     places = np.arange(sizes.as_int(x.shape[axis]))[item if isinstance(item, slice) else fixed(item)]
     return moveaxis(indexing.scattered(moveaxis(x, axis, 0), (places,), moveaxis(value, axis, 0)), 0, axis)
 
@@ -187,6 +194,10 @@ def scatter(input: Any, dim: int, index: Any, src: Any = None, value: Any = None
     src = value if src is None else src
     if (order := rows.order_in(index)) is not None and rows.order_in(src) == ():
         return rows.inverse(order)
+    if any(
+        a != b for axis, (a, b) in enumerate(zip(index.shape, input.shape, strict=True)) if axis != dim % input.ndim
+    ):
+        raise UnsupportedError("an index that is smaller than the tensor")
     places = expand_dims(np.arange(sizes.as_int(input.shape[dim])), range(1, input.ndim - dim % input.ndim))
     for k, chosen in enumerate(unbind(index, dim)):
         new = indexing.slice_along(src, dim, k, k + 1) if hasattr(src, "shape") else src
@@ -195,8 +206,8 @@ def scatter(input: Any, dim: int, index: Any, src: Any = None, value: Any = None
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda input, dim=None, keepdim=False, *, dtype=None: function(
-        to(input, dtype), None if dim in ((), []) else dim, keepdim
+    return lambda input, dim=None, keepdim=False, *, dtype=None: to(
+        function(to(input, dtype), None if dim in ((), []) else dim, keepdim), dtype
     )
 
 
@@ -234,18 +245,37 @@ def einsum(equation: str, *operands: Any) -> Any:
 
 
 def _plus_product(input: Any, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Any:
-    return add(multiply(input, beta), multiply(products.matmul(a, b), alpha))
+    product = multiply(products.matmul(a, b), alpha)
+    return add(multiply(input, beta), product) if beta else product
 
 
 def norm(input: Any, p: Any = None, dim: Any = None, keepdim: bool = False, *, ord: Any = None) -> Any:
     return norms.norm(input, 2 if {p, ord} <= {None, "fro"} else p or ord, dim, keepdim)
 
 
+def linalg_norm(input: Any, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
+    if ord not in (None, "fro") and (input.ndim if dim is None else np.size(dim)) > 1:
+        raise UnsupportedError("a norm of a matrix")
+    return norm(input, ord, dim, keepdim)
+
+
+def new(x: Any, *shape: Any) -> Any:
+    """A list is data, and anything else a shape."""
+    return (
+        to(as_operand(np.array(shape[0])), x) if shape and isinstance(shape[0], list) else _like(x, _listed(shape), 0)
+    )
+
+
+def cosine_similarity(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    a, b = (neural.FUNCTIONS["normalize"](x, 2, dim, eps) for x in (x1, x2))
+    return reductions.sum(multiply(a, b), dim)
+
+
 _SAME_AS_NUMPY = (
     "tanh sqrt exp expm1 exp2 log log1p log2 log10 sin cos tan sinh cosh erf erfc floor ceil trunc sign square fmod "
     "reciprocal minimum maximum remainder floor_divide hypot logaddexp isnan isinf isfinite logical_and logical_or "
     "logical_xor logical_not bitwise_and bitwise_or bitwise_xor less less_equal greater greater_equal not_equal expit "
-    "matmul dot inner outer hstack vstack deg2rad rad2deg moveaxis swapaxes arctan2"
+    "matmul dot inner outer hstack vstack deg2rad rad2deg moveaxis swapaxes arctan2 multiply subtract"
 )
 _NUMPY_NAMES = {"abs": "absolute", "neg": "negative", "sigmoid": "expit", "mul": "multiply", "pow": "power"}
 _NUMPY_NAMES |= {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"}
@@ -288,7 +318,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         name: lambda x, *shape, size=None, dtype=None, value=value: _like(
             x, _listed(shape) if size is None else size, value, dtype
         )
-        for name, value in (("new_zeros", 0), ("new_empty", 0), ("new", 0), ("new_ones", 1))
+        for name, value in (("new_zeros", 0), ("new_empty", 0), ("new_ones", 1))
     },
     **{
         name: lambda input, *, dtype=None, value=value: _like(input, input.shape, value, dtype)
@@ -302,7 +332,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("clamp", "clip"), lambda input, min=None, max=None: formulas.clip(input, min, max)),
     **dict.fromkeys(("cat", "concat", "concatenate"), lambda tensors, dim=0: indexing.concatenate(tensors, dim)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _plus_product),
-    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), norm),
+    **dict.fromkeys(("norm", "linalg_vector_norm"), norm),
+    **{function.__name__: function for function in (linalg_norm, new, cosine_similarity)},
     **{name: _reduction(getattr(reductions, name)) for name in ("sum", "mean", "prod", "logsumexp")},
     **{
         name: _reduction(lambda x, *where, f=NUMPY[name]: f(x, where[0], keepdims=where[1]))
@@ -326,7 +357,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         input, nan or 0.0, posinf, neginf
     ),
     "where": lambda condition, input, other: where(condition, input, other),
-    "masked_fill": lambda input, mask, value: where(mask, value, input),
+    "masked_fill": lambda input, mask, value: where(mask, to(as_operand(value), input), input),
     "triu": lambda input, diagonal=0: where(
         formulas.triangle(input, diagonal, True), input, np.zeros((), dtype_of(input))
     ),

@@ -1,5 +1,6 @@
 """PyTorch modules and state dicts, read without importing torch."""
 
+import copy
 import re
 import sys
 from collections.abc import Mapping
@@ -81,6 +82,8 @@ def _from_module(module: Any, dtype: Any, layouts: set[str]) -> list[Layer]:
         return [module]
     if (name := _kind_of(module)) in IGNORED:
         return []
+    if hasattr(module, "parametrizations"):
+        module = copy.deepcopy(module).eval()  # in training, reading a spectral norm changes it
     arrays = {key: value for key, value in module.state_dict().items() if not key.startswith("parametrizations.")}
     weights = _Weights(
         arrays | {key: getattr(module, key).detach() for key in getattr(module, "parametrizations", ())}, ""

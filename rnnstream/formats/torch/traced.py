@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, product
+from itertools import islice, product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from rnnstream.common.arrays import FLOAT64, Array, as_count
-from rnnstream.formats.torch.capture import Capture, Traced, as_array
+from rnnstream.formats.torch.capture import Capture, StaleError, Traced, as_array
+from rnnstream.formats.torch.isolation import evaluation_copy
 from rnnstream.formats.torch.recurrent import Packing
 from rnnstream.graph.temporal import Recur, Window
 from rnnstream.models.model import Model
-from rnnstream.tracing.constants import inputs_behind
 from rnnstream.tracing.layout import as_operand
 from rnnstream.tracing.pairing import ForgetsError, check_remembers, choose_pairs
 from rnnstream.tracing.source import Input, Source, Trace
@@ -80,21 +80,22 @@ class ModuleSource(Source):
         ]
 
     def run(self, inputs: dict[str, Tensor]) -> Mapping[str, Operand]:
-        tracer, capture = active(), Capture(self.module, self.arrays)
+        tracer, capture = active(), Capture(evaluation_copy(self.module), self.arrays)
         tracer.prefers_float64 = any(self.arrays[name].dtype == FLOAT64 for name, _ in self.module.named_parameters())
         with capture.inside():
-            results = self.forward(capture, inputs)
-            kept = (leaf for part in self.module.modules() for leaf in tree_flatten(list(vars(part).values()))[0])
-            if any(isinstance(leaf, Traced) and inputs_behind(leaf.value) for leaf in kept):
-                # It has put a result into an attribute. If a second call reads that, it is hidden state.
+            before, results = capture.kept(), self.forward(capture, inputs)
+            if (after := capture.kept()) != before:
+                # A cache settles after one call, and a result that is only put aside is not read by the next.
                 with tracer.copy().active():
                     self.forward(capture, inputs)
+                if changed := [new or old for old, new in zip_longest(after, capture.kept()) if old != new]:
+                    raise StaleError(f"something that changes in {changed[0][0]!r}")
         return results
 
     def forward(self, capture: Capture, inputs: dict[str, Tensor]) -> dict[str, Operand]:
         bound = self.example.with_tensors({name: Traced.of(x) for name, x in inputs.items()})
         try:
-            result = self.module(*bound.args, **bound.kwargs)
+            result = capture.module(*bound.args, **bound.kwargs)
         except (RuntimeError, AssertionError) as error:
             raise InconsistentError(f"{capture.modules[-1]} does not take its input: {error}") from error
         leaves = [leaf for leaf in tree_flatten(dict(result) if isinstance(result, Mapping) else result)[0]]
@@ -116,7 +117,7 @@ class Attempts:
     """An example shows sizes, but not which are time and the batch. Only a choice that a trace proves is kept."""
 
     def __init__(self, module: torch.nn.Module, example: Any, state: Mapping[str, Any] | None) -> None:
-        self.module, self.example = module, Example(module, example)
+        self.module, self.example = evaluation_copy(module), Example(module, example)
         # A copy, since a model may be traced again at another length after the module has changed.
         self.arrays = {name: as_array(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
         self.state = state and {
@@ -135,15 +136,15 @@ class Attempts:
                 for name, _, axis in self.example.expanded("time_axis", time_axis)
             }
         else:
-            # One number applies to the inputs that are as long there as the first.
+            # One number applies to the inputs that are as long there as the first, and those that a cell runs along.
             axis = as_count("time_axis", time_axis, -64)
-            lengths = {name: array.shape[axis] for name, array in arrays.items() if -array.ndim <= axis < array.ndim}
-            axes = {self.first: axis} | {
-                name: axis
-                for name, n in lengths.items()
-                if name not in (self.state or ())
-                and (n == lengths.get(self.first) or arrays[name].ndim == arrays[self.first].ndim > 2)
-            }
+            names = [name for name, array in arrays.items() if -array.ndim <= axis < array.ndim]
+            lengths = {name: arrays[name].shape[axis] for name in names if name not in (self.state or ())}
+            axes = {self.first: axis} | {name: axis for name, n in lengths.items() if n == lengths.get(self.first)}
+            for name in lengths:
+                if name not in axes and arrays[name].ndim == arrays[self.first].ndim:
+                    times = {other: axis % arrays[other].ndim for other in (*axes, name)}
+                    axes |= {name: axis} if self.memories(times, name) else {}
         if wrong := [name for name, axis in axes.items() if not -arrays[name].ndim <= axis < arrays[name].ndim]:
             raise ValueError(f"Input {wrong[0]!r} has {arrays[wrong[0]].ndim} axes, and time_axis names none of them.")
         return {name: axis % arrays[name].ndim for name, axis in axes.items()}
@@ -197,19 +198,23 @@ class Attempts:
             return False
         return True
 
+    def memories(self, times: Mapping[str, int], name: str) -> set[type]:
+        """The kinds of node with memory that run along the time of one input."""
+        for batches, rows in [*((batches, 0) for batches in self.batch_axes(times)), ({}, 1)]:
+            tracer = Tracer(batch_is_one=bool(rows))
+            with suppress(ValueError):
+                self.source(times, batches, rows).record(tracer)
+            nodes = [op.node for op in tracer.ops if isinstance(op.node, Recur | Window)]
+            if kinds := {type(n) for n in nodes if name == self.first or n.length.clock == list(times).index(name)}:
+                return set(kinds)
+        return set()
+
     def axis_with_memory(self) -> dict[str, int]:
         """Time is where a cell runs, or else where a convolution or a pool of one dimension does."""
         found: dict[type, list[int]] = {Recur: [], Window: []}
         ndim = self.example.arrays[self.first].ndim
         for axis in range(ndim):
-            times, kinds = self.time_axes(axis), set[type]()
-            for batches, rows in [*((batches, 0) for batches in self.batch_axes(times)), ({}, 1)]:
-                tracer = Tracer(batch_is_one=bool(rows))
-                with suppress(ValueError):
-                    self.source(times, batches, rows).record(tracer)
-                if kinds := {type(op.node) for op in tracer.ops} & found.keys():
-                    break
-            for kind in kinds:
+            for kind in self.memories(self.time_axes(axis), self.first):
                 found[kind].append(axis)
         axes = found[Recur] or found[Window] * (ndim <= 3)
         if len(axes) > 1:
@@ -236,5 +241,7 @@ def trace_module(
             return attempts.model({} if state is not None else attempts.axis_with_memory(), precision, layout)
         return attempts.model(attempts.time_axes(time_axis), precision, layout)
     except ValueError as error:
-        hint = " With state={} it loads as it is, and starts afresh at each frame." * isinstance(error, ForgetsError)
+        hint = " If an axis of its input is time, pass that as time_axis." * (time_axis is None)
+        hint += " With state={} it loads as it is, and starts afresh at each frame."
+        hint *= isinstance(error, ForgetsError)
         raise ValueError(f"Cannot follow {type(module).__name__}: {error}{hint}") from error.__cause__
