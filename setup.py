@@ -2,11 +2,14 @@
 
 import os
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.modified import newer_group
 
 KERNELS = Path("rnnstream/kernels")
 GENERATED = Path("build/generated")
@@ -20,15 +23,27 @@ DIRECTIVES = {
     "auto_pickle": False,
 }
 
+PLATFORM = sysconfig.get_platform()
+DEFINES = [("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")]
 INSTRUCTION_SETS = {"baseline": []}
-if sysconfig.get_platform().endswith("x86_64"):
+if PLATFORM.endswith(("x86_64", "amd64", "universal2")):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
     INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
+if PLATFORM.endswith("universal2"):
+    # One command compiles for both processors, so each flag must say which it is for.
+    INSTRUCTION_SETS = {
+        name: [a for f in flags for a in ("-Xarch_x86_64", f)] for name, flags in INSTRUCTION_SETS.items()
+    }
 if os.environ.get("RNNSTREAM_BUILD_PORTABLE16"):
+    DEFINES.append(("RS_PORTABLE16", "1"))
     INSTRUCTION_SETS["portable16"] = ["-DRS_PORTABLE_BYTES=64", "-Wno-psabi", "-O1"]
 
+# Nothing then refers to a module's Python parts, so the compiler drops them.
+WITHOUT_PYTHON = ["-DPyMODINIT_FUNC=static PyObject*"]
 KERNEL_FLAGS = [
+    *WITHOUT_PYTHON,
+    "-fvisibility=hidden",
     "-O3",
     # Only explicit multiply-adds fuse, so every inlined copy of a kernel gives the same bits.
     "-ffp-contract=off",
@@ -46,7 +61,7 @@ def extension(name: str, source: Path, flags: list[str]) -> Extension:
         name,
         [str(source)],
         include_dirs=[str(KERNELS), "rnnstream/include", numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        define_macros=DEFINES,
         extra_compile_args=[
             "-g0",
             "-Wno-unused-function",
@@ -63,25 +78,43 @@ def kernel_build(name: str, flags: list[str]) -> Extension:
     if not source.exists():
         GENERATED.mkdir(parents=True, exist_ok=True)
         source.write_text('include "rnnstream/kernels/build.pxi"\n')
-    return extension(f"rnnstream.kernels.{name}", source, [*KERNEL_FLAGS, *flags])
+    return extension(name, source, [*KERNEL_FLAGS, f"-Dfill_table=rnnstream_{name}", *flags])
 
 
-extensions = [
-    kernel_build(f"{name}_{precision}", [*flags, *defines])
-    for precision, defines in (("float32", []), ("float64", ["-DRS_DOUBLE"]))
-    for name, flags in INSTRUCTION_SETS.items()
-    if (name, precision) != ("avx512vnni", "float64")  # VNNI serves int16 only
-]
-extensions += [
+def translated(extensions: list[Extension]) -> list[Extension]:
+    return cythonize(extensions, build_dir="build/c", include_path=[".", str(KERNELS)], compiler_directives=DIRECTIVES)
+
+
+class Build(build_ext):
+    """The kernels are plain objects, which are linked into what uses them."""
+
+    def compiled(self, part: Extension) -> str:
+        (target,) = self.compiler.object_filenames(part.sources, output_dir=self.build_temp)
+        if self.force or newer_group(part.sources + part.depends, target, "newer"):
+            options = {"macros": part.define_macros, "include_dirs": part.include_dirs}
+            self.compiler.compile(part.sources, self.build_temp, extra_postargs=part.extra_compile_args, **options)
+        return target
+
+    def build_extensions(self) -> None:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(self.compiled, kernel_builds))
+        (table,) = (part for part in self.extensions if part.name == "rnnstream.kernels.table")
+        table.extra_objects, table.depends = objects, table.depends + objects
+        super().build_extensions()
+
+
+kernel_builds = translated(
+    [
+        kernel_build(f"{name}_{precision}", [*flags, *defines])
+        for precision, defines in (("float32", []), ("float64", ["-DRS_DOUBLE"]))
+        for name, flags in INSTRUCTION_SETS.items()
+        if (name, precision) != ("avx512vnni", "float64")  # VNNI serves integers only
+    ]
+)
+modules = [
     extension(".".join(source.with_suffix("").parts), source, ["-O2"])
     for source in sorted(Path("rnnstream").rglob("*.pyx"))
 ]
 setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/c",
-        include_path=[".", str(KERNELS)],
-        compiler_directives=DIRECTIVES,
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
+    ext_modules=translated(modules), cmdclass={"build_ext": Build}, options={"build_ext": {"parallel": os.cpu_count()}}
 )

@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
+import rnnstream as rs
 from benchmarks.cases import Case
 from benchmarks.timing import Call, header, number, race, ratio, row
 from rnnstream.integrations import torch as modules
 
-GOALS = {"LSTM": 1.3, "GRU": 2}
-SHAPES = [(100, 32, 128, 128), (20, 3, 7, 33), (1000, 8, 40, 100), (30, 128, 300, 300)]
+GOALS = {"LSTM": 1.3, "GRU": 3.5}
+SHAPES = [(80, 24, 96, 144), (100, 32, 128, 128), (20, 3, 7, 33), (1000, 8, 40, 100), (30, 128, 300, 300)]
 RATE = 1e-5
 
 
@@ -48,6 +49,35 @@ def module_step(case: Case, module: torch.nn.Module) -> Call:
     return step
 
 
+def online_update() -> None:
+    models = [rs.Sequential(rs.LSTM.random(4, 16), rs.Dense.random(16, 1))]
+    x, states = np.ones((1, 4), np.float32), [models[0].initial_state]
+
+    def update() -> None:
+        (y, states[0]), pullback = models[0].vjp(x, states[0])
+        gradients = pullback(y - 1, input_gradient=False).weights
+        models[0] = models[0].with_weights({name: w - RATE * gradients[name] for name, w in models[0].weights.items()})
+
+    header("One online update, microseconds", "Model", "Time")
+    row("LSTM 4, 16, with a head", number(race({"ours": update})["ours"]))
+
+
+def resets() -> None:
+    header("Resets at 5% of frames, as a share of the time without", "Cell", "T, batch, in, hidden", "run", "vjp")
+    for shape in SHAPES[0], (128, 256, 32, 64), (1000, 1, 40, 100), (200, 8, 8, 16):
+        row("LSTM", str(case := Case("LSTM", *shape)), *cost_of_resets(case))
+
+
+def cost_of_resets(case: Case) -> list[str]:
+    done, y = np.random.default_rng(0).random(case.x.shape[:2]) < 0.05, case.model.run(case.x).y
+    calls: dict[str, Call] = {}
+    for name, flags in ("plain", None), ("resets", done):
+        calls[f"run {name}"] = lambda flags=flags: case.model.run(case.x, resets=flags)
+        calls[f"vjp {name}"] = lambda flags=flags: case.model.vjp(case.x, resets=flags)[1](y)
+    times = race(calls)
+    return [f"{times[f'{call} resets'] / times[f'{call} plain']:.2f}" for call in ("run", "vjp")]
+
+
 def main() -> None:
     columns = ("PyTorch", "vjp", "Ratio (goal)", "PyTorch step", "Our step", "Ratio", "In our module", "Ratio")
     header("Training, microseconds", "Cell", "T, batch, in, hidden", *columns)
@@ -67,3 +97,5 @@ def main() -> None:
                 *(number(times["direct"]), ratio(times["theirs"] / times["direct"], aim)),
                 *(number(times["module"]), ratio(times["theirs"] / times["module"], aim)),
             )
+    online_update()
+    resets()

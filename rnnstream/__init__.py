@@ -10,8 +10,9 @@ from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual, Reverse, Sequential
 from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
 from rnnstream.layers.recurrent import GRU, LSTM, RNN, SRU
+from rnnstream.models.backprop import Gradients
 from rnnstream.models.framer import Framer
-from rnnstream.models.model import Gradients, Model, Result
+from rnnstream.models.model import Model, Result
 from rnnstream.models.pool import Pool
 from rnnstream.models.state import State
 from rnnstream.models.stream import Stream

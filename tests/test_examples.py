@@ -27,6 +27,12 @@ def test_the_forecaster_beats_repeating_the_last_sample():
     assert learnt < naive / 4
 
 
+def test_an_imported_model_adapts(tmp_path):
+    lines = example("adapt.py", shared("models", "nam", "lstm.nam"), tmp_path / "new.safetensors").splitlines()
+    before, after = (float(line.split()[-1]) for line in lines)
+    assert after < before / 2
+
+
 def test_voice_detection():
     pytest.importorskip("onnx")
     out = example(

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from onnx_tools import session
 from programs import Program
+from test_gradients import check_gradients
 from zoo import assert_same_bits
 
 import rnnstream as rs
@@ -76,6 +77,8 @@ def check_program(seed, folder):
     x = rng.standard_normal((2, program.channels, 300 // model.hop * model.hop + model.hop), np.float32)
     if model.latency is not None and reference(runtime, x):
         check_stream(model, rng, x)
+    if reference(runtime, x[..., :201]) and reference(runtime, x[..., :150]):
+        check_gradients(model, x[..., :201], max_ts_length=[201, 150])
     return model
 
 

@@ -123,12 +123,13 @@ def as_lengths(value: Any, steps: int, rows: int) -> Array:
     return np.full(rows, lengths, np.intp)
 
 
-def as_mask(value: Any, shape: Shape) -> Array:
-    mask = as_numbers("mask", value)
+def as_mask(value: Any, shape: Shape, name: str = "mask") -> Array:
+    mask = as_numbers(name, value)
     if mask.dtype != bool and mask.size:
-        raise TypeError(f"mask must be boolean, True for a live frame, got dtype {mask.dtype}.")
+        meaning = "a live frame" if name == "mask" else "a frame that starts afresh"
+        raise TypeError(f"{name} must be boolean, True for {meaning}, got dtype {mask.dtype}.")
     if mask.shape != shape:
-        raise ValueError(f"mask must have shape {shape}, that of the input without its features, got {mask.shape}.")
+        raise ValueError(f"{name} must have shape {shape}, that of the input without its features, got {mask.shape}.")
     return mask.astype(bool, copy=False)
 
 

@@ -12,10 +12,11 @@ from cpython.pycapsule cimport PyCapsule_New
 from cython cimport floating
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
 
-from rnnstream.engine.gemm cimport Factor, Gemm
-from rnnstream.engine.signals cimport interrupted, needs_watching
-from rnnstream.engine.workers cimport Scratch, run_tasks
-from rnnstream.kernels.table cimport from_byte, from_row, rows_at
+from rnnstream.engine.core.gemm cimport Factor, Gemm
+from rnnstream.engine.core.structs cimport Scratch, interrupted
+from rnnstream.engine.signals cimport needs_watching
+from rnnstream.engine.workers cimport run_tasks
+from rnnstream.kernels.structs cimport from_byte, from_row, rows_at
 
 cdef enum:
     # Below this many rows, gemm's fixed cost exceeds a gemv for each.

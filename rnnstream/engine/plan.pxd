@@ -1,30 +1,30 @@
 cimport numpy as cnp
 from libc.stdint cimport uint8_t
 
-from rnnstream.engine.sequence cimport Call, Sequence
-from rnnstream.engine.workers cimport Scratch
+from rnnstream.engine.core.sequence cimport Call, Sequence
+from rnnstream.engine.core.structs cimport Flow, Passes
 
 
 cdef enum:
-    MOST_SEQUENCES = 512
+    MOST_SEQUENCES = 512  # that a call keeps on the stack
 
 
-cdef int bind(Sequence* sequence, cnp.ndarray frames) except -1
+cdef cnp.ndarray aligned_bytes(Py_ssize_t size)
+cdef cnp.ndarray open_flow(Flow* flow, Plan plan, Py_ssize_t rows)
+cdef int advance_flow(Flow* flow, const float* x, float* y, size_t steps) noexcept nogil
+cdef int restart_flow(Flow* flow) noexcept nogil
+
+
+cdef inline const uint8_t* flags_of(array) noexcept:
+    return <const uint8_t*>(NULL if array is None else cnp.PyArray_DATA(array))
 
 
 cdef class Plan:
-    cdef tuple stages
-    cdef list temporaries
-    cdef readonly Py_ssize_t itemsize, state_size
-    cdef double cost  # of a frame, in multiply-adds
+    cdef Passes core
+    cdef list held  # all the memory that it points into
     cdef tuple errors
-    cdef bint may_fail
+    cdef object read, latest, failure  # while it is loaded
 
-    cdef int run_bound(
-        self, Sequence* bound, Py_ssize_t count, cnp.ndarray state, Py_ssize_t steps, const Py_ssize_t* lengths,
-        const uint8_t* mask, Py_ssize_t threads,
-    ) except -1
+    cdef int run_bound(self, Call* call, Py_ssize_t threads) except -1
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1
     cdef int run_stages(self, Call* call, double frames, Py_ssize_t threads, bint watched) except -1
-    cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept
-    cdef void run_alone(self, Call* call, Scratch* scratch, char* backup) noexcept nogil

@@ -1,26 +1,26 @@
-from rnnstream.common.arrays import Array
-from rnnstream.engine.driver import Pass
-from rnnstream.engine.steps import Step
+from collections.abc import Callable
 
-MOST_PORTS: int
+from rnnstream.common.arrays import Array
 
 class Plan:
     def __init__(
         self,
-        stages: tuple[tuple[Pass, ...], ...],
-        temporaries: list[tuple[int, bool]],
-        state_size: int,
+        words: Array,
+        read: Callable[[int], Array],
         itemsize: int,
-        errors: tuple[tuple[type[Exception], str], ...] = ...,
+        form: int,
+        errors: tuple[tuple[type[Exception], str], ...],
     ) -> None: ...
     def run(
         self,
-        sequences: list[Array],
+        inputs: list[Array],
+        outputs: list[Array],
         state: Array,
         steps: int,
         lengths: Array | None = ...,
         mask: Array | None = ...,
+        resets: Array | None = ...,
+        initial: Array | None = ...,
         threads: int = ...,
-    ) -> None: ...
-
-def plan_of_step(step: Step, inputs: list[int], outputs: list[int], state_size: int, reverse: bool) -> Plan: ...
+        stopped: Array | None = ...,
+    ) -> list[Array]: ...

@@ -1,21 +1,20 @@
-"""A whole model as one native call: its passes in order, split into tasks by direction and rows."""
+"""The core's front for Python. It owns the memory, and spreads a call's passes and rows over threads."""
+from rnnstream.kernels.table import BLAS_ONLY
+
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, uint8_t
-from libc.string cimport memcpy
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int64_t
 
-from rnnstream.engine.driver cimport READ, WRITE, Pass
-from rnnstream.engine.sequence cimport INT64, Element, Sequence, new_call, source_type, state_of, strided
+from rnnstream.engine.core.sequence cimport INT64, source_type
 from rnnstream.engine.signals cimport needs_watching
-from rnnstream.engine.steps cimport Step, item_of, length_of
 from rnnstream.engine.workers cimport run_tasks, useful_threads
-from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, Rows, float_mode, from_row, rows_at, set_float_mode
+from rnnstream.kernels.table cimport kernels_for
+
+include "rnnstream/engine/core/core.pxi"
 
 cnp.import_array()
-
-MOST_PORTS = MOST_SEQUENCES
 
 
 cdef enum:
@@ -23,7 +22,7 @@ cdef enum:
 
 
 cdef struct Stage:
-    PyObject* passes
+    const Pass* passes
     Call* call
     Py_ssize_t blocks  # of rows, for each pass
     Py_ssize_t head_start  # extra rows in the first block
@@ -36,7 +35,7 @@ cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogi
         index, block = index // stage.blocks, index % stage.blocks
         first = stage.head_start + shared * block // stage.blocks if block else 0
         end = stage.head_start + shared * (block + 1) // stage.blocks
-    (<Pass>item_of(stage.passes, index)).run(stage.call, first, end - first, scratch)
+    run_pass(stage.passes + index, stage.call, first, end - first, scratch)
 
 
 @cython.boundscheck(False)  # the address of an empty array is never read
@@ -69,82 +68,168 @@ cdef inline double live_frames(const Call* call) noexcept nogil:
     return total
 
 
-cdef void copy_state(const Call* call, Rows saved, bint restore) noexcept nogil:
-    cdef Py_ssize_t row
-    cdef char* line
-    for row in range(call.rows):
-        line = state_of(call, row).data
-        memcpy(line if restore else saved.data, saved.data if restore else line, saved.stride)
-        saved = from_row(saved, 1)
+cdef cnp.ndarray aligned_bytes(Py_ssize_t size):
+    """Memory that starts on a cache line."""
+    cdef cnp.npy_intp length = size + 64
+    cdef cnp.ndarray memory = cnp.PyArray_EMPTY(1, &length, cnp.NPY_UINT8, False)
+    length = size
+    aligned = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, memory.data + (-<size_t>memory.data & 63))
+    cnp.set_array_base(aligned, memory)
+    return aligned
+
+
+cdef char* allocate_for(void* owner, Py_ssize_t size) noexcept with gil:
+    try:
+        memory = aligned_bytes(size)
+        (<Plan>owner).held.append(memory)
+        return memory.data
+    except BaseException as error:
+        (<Plan>owner).failure = error
+        return NULL
+
+
+ctypedef fused table_type:
+    float
+    double
+    int32_t
+
+
+cdef Table table_of(const table_type[:, :] array) noexcept:
+    cdef Element element = INT32 if table_type is int32_t else <Element>sizeof(table_type)
+    return Table(<char*>&array[0, 0], array.shape[0], array.shape[1], array.strides[0], array.strides[1], element)
+
+
+cdef bint fetch_for(void* owner, Py_ssize_t number, bint lasting, Table* table) noexcept with gil:
+    cdef Plan plan = <Plan>owner
+    cdef cnp.ndarray array
+    try:
+        plan.latest = None
+        plan.latest = array = plan.read(number)
+        if lasting:
+            plan.held.append(array)
+        if cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32:
+            table[0] = table_of[float](array)
+        elif cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT64:
+            table[0] = table_of[double](array)
+        else:
+            table[0] = table_of[int32_t](array)
+        return True
+    except BaseException as error:
+        plan.failure = error
+        return False
+
+
+cdef GemmFunction loaded_gemm = NULL
+
+
+cdef GemmFunction blas_gemm() except NULL:
+    """SciPy is slow to import, and most programs never need it."""
+    global loaded_gemm
+    if not loaded_gemm:
+        from rnnstream.engine.blas import gemm_function
+        loaded_gemm = <GemmFunction>PyCapsule_GetPointer(gemm_function, NULL)
+    return loaded_gemm
+
+
+cdef cnp.ndarray new_sequence(const Passes* plan, Py_ssize_t index, Call* call):
+    cdef Port port = plan.sequences[index]
+    cdef cnp.npy_intp[3] shape = [1 if port.collapsed else call.steps, call.rows, port.size]
+    cdef Py_ssize_t size = shape[0] * shape[1] * shape[2] * plan.itemsize, line = port.size * plan.itemsize
+    cdef cnp.ndarray memory = aligned_bytes(size)
+    array = cnp.PyArray_SimpleNewFromData(
+        3, shape, cnp.NPY_FLOAT32 if plan.itemsize == 4 else cnp.NPY_FLOAT64, memory.data
+    )
+    cnp.set_array_base(array, memory)
+    memset(memory.data, 0, size * port.collapsed)
+    call.sequences[index] = strided(
+        memory.data, 0 if port.collapsed else call.rows * line, line, plan.itemsize, <Element>plan.itemsize
+    )
+    return array
+
+
+cdef cnp.ndarray open_flow(Flow* flow, Plan plan, Py_ssize_t rows):
+    """Return its memory."""
+    cdef Py_ssize_t size = lay_out_flow(flow, &plan.core, rows, NULL)
+    cdef cnp.ndarray memory = aligned_bytes(size)
+    # Touching it now keeps page faults out of the first call.
+    lay_out_flow(flow, &plan.core, rows, <char*>memset(memory.data, 0, size))
+    return memory
 
 
 @cython.final
 cdef class Plan:
-    """`stages` is a tuple of tuples of passes; those of one stage are independent.
+    """`read(number)` gives each array that `words` name, with two axes.
 
-    `temporaries` has the (size, collapsed) of each sequence that passes hand each other.
     `errors` has the type and message of the exception for each check, numbered from 1.
     """
 
-    def __init__(
-        self, tuple stages not None, list temporaries not None, Py_ssize_t state_size, Py_ssize_t itemsize,
-        tuple errors=(),
-    ):
-        self.stages, self.temporaries, self.state_size = stages, temporaries, state_size
-        self.itemsize, self.errors, self.may_fail = itemsize, errors, bool(errors)
-        self.cost = sum([one.cost for stage in stages for one in stage])
+    def __init__(self, const double[::1] words not None, read, Py_ssize_t itemsize, int form, tuple errors not None):
+        cdef Reader reader
+        cdef Host host = Host(
+            <void*>self, allocate_for, fetch_for, kernels_for(itemsize), form, NULL, itemsize == 4 and not BLAS_ONLY
+        )
+        if form == Form.PLAIN or not host.packs:
+            host.gemm = blas_gemm()
+        self.held, self.read, self.errors = [], read, errors
+        begin_reading(&reader, &words[0], words.shape[0], host, &self.core)
+        read_plan(&reader)
+        failure, self.read, self.latest, self.failure = self.failure, None, None, None
+        if reader.problem:
+            self.core.n_passes = 0
+            raise failure or ValueError(f"The model cannot run: {reader.problem.decode()}.")
 
     def run(
-        self, list sequences not None, cnp.ndarray state not None, Py_ssize_t steps,
-        const Py_ssize_t[::1] lengths=None, const uint8_t[:, ::1] mask=None, Py_ssize_t threads=1,
+        self, list inputs not None, list outputs not None, cnp.ndarray state not None, Py_ssize_t steps,
+        lengths=None, mask=None, resets=None, cnp.ndarray initial=None, Py_ssize_t threads=1, cnp.ndarray stopped=None,
     ):
-        """Run on (time, row, feature) arrays, inputs then outputs, and update the (row, state) array in place.
+        """Run on (time, row, feature) arrays, and update the (row, state) array in place.
 
-        A collapsed output has one step and starts as zeros.
+        Return `outputs`, with new arrays for those that are missing at its end. A collapsed one has one step, and
+        starts as zeros. `mask` and `resets` are contiguous (time, row), and a reset returns to the line `initial`.
+        It first adds the state to its row of `stopped`.
         """
-        cdef Sequence bound[MOST_SEQUENCES]
-        cdef Py_ssize_t index, rows = state.shape[0]
-        for index in range(len(sequences)):
-            bind(&bound[index], sequences[index])
-        self.run_bound(
-            bound, len(sequences), state, steps, &lengths[0] if lengths is not None and rows else NULL,
-            &mask[0, 0] if mask is not None and rows and steps else NULL, threads,
-        )
-
-    cdef int run_bound(
-        self, Sequence* bound, Py_ssize_t count, cnp.ndarray state, Py_ssize_t steps, const Py_ssize_t* lengths,
-        const uint8_t* mask, Py_ssize_t threads,
-    ) except -1:
-        """`bound` has `count` sequences, and room for the temporaries after them."""
-        cdef Call call = new_call(steps, state.shape[0], bound, rows_at(cnp.PyArray_BYTES(state), state.strides[0]))
+        cdef Sequence* bound = <Sequence*>PyMem_Malloc((self.core.n_ports + 1) * sizeof(Sequence))
+        cdef Call call = new_call(steps, state.shape[0], bound, rows_at(state.data, state.strides[0]))
         cdef Py_ssize_t index
-        cdef cnp.npy_intp[3] shape = [0, call.rows, 0]
-        cdef cnp.ndarray temporary
-        cdef list held = []
-        for index, (size, collapsed) in enumerate(self.temporaries, count):
-            shape[0], shape[2] = 1 if collapsed else steps, size
-            if collapsed:
-                temporary = cnp.PyArray_ZEROS(3, shape, cnp.PyArray_TYPE(state), False)
-            else:
-                temporary = cnp.PyArray_EMPTY(3, shape, cnp.PyArray_TYPE(state), False)
-            held.append(temporary)
-            bound[index] = strided(
-                temporary.data, 0 if collapsed else temporary.strides[0], temporary.strides[1], self.itemsize,
-                <Element>self.itemsize,
-            )
-        call.lengths, call.mask = lengths, mask
-        return self.execute(&call, threads)
+        if not bound:
+            raise MemoryError()
+        try:
+            for index, frames in enumerate(inputs + outputs):
+                bind(&bound[index], frames)
+            outputs = outputs + [
+                new_sequence(&self.core, index, &call) for index in range(len(inputs) + len(outputs), self.core.n_ports)
+            ]
+            call.lengths, call.mask = <const Py_ssize_t*>flags_of(lengths), flags_of(mask)
+            call.resets, call.initial = flags_of(resets), <const char*>flags_of(initial)
+            if stopped is not None:
+                call.stopped = rows_at(stopped.data, stopped.strides[0])
+            self.run_bound(&call, threads)
+        finally:
+            PyMem_Free(bound)
+        return outputs
+
+    cdef int run_bound(self, Call* call, Py_ssize_t threads) except -1:
+        """`call` has the sequences of the ports, and this adds those that passes hand each other."""
+        if self.core.n_sequences == self.core.n_ports:
+            return self.execute(call, threads)
+        cdef Py_ssize_t index
+        cdef cnp.ndarray table = aligned_bytes(self.core.n_sequences * sizeof(Sequence))
+        call.sequences = <Sequence*>memcpy(table.data, call.sequences, self.core.n_ports * sizeof(Sequence))
+        held = [new_sequence(&self.core, index, call) for index in range(self.core.n_ports, self.core.n_sequences)]
+        self.execute(call, threads)
+        del held
+        return 0
 
     cdef int execute(self, Call* call, Py_ssize_t threads) except -1:
         """If this raises, the state is as it was."""
         if not call.rows:
             return 0
         cdef double frames = live_frames(call)
-        cdef bint watched = needs_watching(self.cost * frames)
-        if not (self.may_fail or watched):
+        cdef bint watched = needs_watching(self.core.cost * frames)
+        if not (self.core.may_fail or watched):
             return self.run_stages(call, frames, threads, False)
         cdef char small[16384]
-        cdef Rows saved = rows_at(small, self.state_size * self.itemsize)
+        cdef Rows saved = rows_at(small, self.core.state_size * self.core.itemsize)
         if call.rows * saved.stride > <Py_ssize_t>sizeof(small):
             saved.data = <char*>PyMem_Malloc(call.rows * saved.stride)
             if not saved.data:
@@ -167,17 +252,17 @@ cdef class Plan:
 
     cdef int run_stages(self, Call* call, double frames, Py_ssize_t threads, bint watched) except -1:
         cdef Stage stage
-        cdef Py_ssize_t index, i, passes, capacity, cost, scratch_size, team, room
-        cdef double work
-        cdef PyObject* one
+        cdef Py_ssize_t passes, capacity, scratch, team, room
+        cdef double cost, work
+        cdef const Pass* one = self.core.passes
+        cdef const Pass* end = one + self.core.n_passes
         stage.call = call
-        for index in range(len(self.stages)):
-            stage.passes = item_of(<PyObject*>self.stages, index)
-            passes, capacity, cost, scratch_size = length_of(stage.passes), call.rows, 0, 0
-            for i in range(passes):
-                one = item_of(stage.passes, i)
-                capacity, cost = min(capacity, (<Pass>one).block_rows(call)), cost + (<Pass>one).cost
-                scratch_size = max(scratch_size, (<Pass>one).scratch_size(call.steps, call.rows))
+        while one < end:
+            stage.passes, passes, capacity, cost, scratch = one, 0, call.rows, 0, 0
+            while one < end and one.stage == stage.passes.stage:
+                capacity, cost = min(capacity, block_rows(one, call)), cost + one.cost
+                scratch = max(scratch, scratch_size(one, call.steps, call.rows))
+                one, passes = one + 1, passes + 1
             work = cost * frames
             stage.blocks, stage.head_start = 1, 0
             if call.rows > 1:
@@ -189,34 +274,5 @@ cdef class Plan:
                     # The caller works while its helpers wake. If it also finishes last, it need not be woken itself.
                     room = max(min(call.rows - team, capacity - call.rows // team - 1), 0)
                     stage.head_start = min(<Py_ssize_t>(WAKING * call.rows / work + 0.5), room)
-            run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch_size, watched)
+            run_tasks(run_block, &stage, stage.blocks * passes, threads, work, scratch, watched)
         return 0
-
-    cdef Py_ssize_t scratch_size(self, Py_ssize_t steps, Py_ssize_t rows) noexcept:
-        return (<Pass>self.stages[0][0]).scratch_size(steps, rows)
-
-    cdef void run_alone(self, Call* call, Scratch* scratch, char* backup) noexcept nogil:
-        """Run a plan of one pass on this thread, with no Python and no allocation. `backup` has room for the state."""
-        cdef PyObject* only = item_of(item_of(<PyObject*>self.stages, 0), 0)
-        cdef Py_ssize_t first, capacity = (<Pass>only).capacity
-        cdef Rows saved = rows_at(backup, self.state_size * self.itemsize)
-        if self.may_fail:
-            copy_state(call, saved, False)
-        mode = float_mode()
-        set_float_mode(mode | FLUSH_SUBNORMALS)
-        for first from 0 <= first < call.rows by capacity:
-            (<Pass>only).run(call, first, min(capacity, call.rows - first), scratch)
-        set_float_mode(mode)
-        if call.failed:
-            copy_state(call, saved, True)
-
-
-def plan_of_step(Step step not None, inputs, outputs, Py_ssize_t state_size, bint reverse):
-    """A plan of one step whose values, numbered from 0, are sequences of these input and output sizes."""
-    cdef Py_ssize_t size, place = 0
-    cdef list values = []
-    for size in (*inputs, *outputs):
-        values.append((<int>(READ if len(values) < len(inputs) else WRITE), size, 1, place, len(values), None))
-        place += (size * step.itemsize + 63) & ~63
-    only = Pass((step,), values, [(0, state_size)], state_size, step.itemsize, reverse)
-    return Plan(((only,),), [], state_size, step.itemsize)

@@ -6,7 +6,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.math cimport INFINITY
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from rnnstream.kernels.table cimport float_mode, is_set, set_flag, set_float_mode
+from rnnstream.kernels.structs cimport float_mode, is_set, set_flag, set_float_mode
 
 
 cdef extern from "Python.h":
@@ -41,7 +41,7 @@ cdef bint on_main_thread() noexcept:
 
 
 cdef Watch new_watch(int* stopped, bint answers) noexcept nogil:
-    return Watch(stopped, 0, time() if answers else INFINITY, float_mode())
+    return Watch(look, stopped, 0, time() if answers else INFINITY, float_mode())
 
 
 cdef bint look(Watch* watch) noexcept nogil:

@@ -1,15 +1,13 @@
 """One step of one cell that also returns its gates, with as little as possible around it."""
 from rnnstream.common.arrays import as_exact
-from rnnstream.engine.plan import plan_of_step
-from rnnstream.engine.recurrences import Recur
 
 cimport cython
 cimport numpy as cnp
 
-from rnnstream.engine.cells cimport Cell
 from rnnstream.engine.plan cimport Plan
-from rnnstream.engine.sequence cimport Call, Element, Sequence, new_call, strided
-from rnnstream.kernels.table cimport Rows, from_byte, rows_at
+from rnnstream.engine.core.sequence cimport Call, Element, Sequence, new_call, strided
+from rnnstream.kernels.structs cimport Rows, from_byte, rows_at
+from rnnstream.kernels.table cimport kernels_for
 
 cnp.import_array()
 
@@ -20,15 +18,13 @@ cdef inline Rows rows_of(cnp.ndarray array) noexcept:
 
 @cython.final
 cdef class SingleStep:
-    cdef Cell cell
     cdef Plan plan
     cdef object dtype
     cdef int typenum
 
-    def __init__(self, Cell cell not None):
-        step = Recur(cell, 0, 1, 0, gates=2)
-        self.cell, self.typenum = cell, cnp.NPY_FLOAT32 if cell.itemsize == 4 else cnp.NPY_FLOAT64
-        self.plan = plan_of_step(step, [cell.input_size], [cell.output_size, cell.gates_size], cell.state_size, False)
+    def __init__(self, Plan plan not None):
+        """Its ports are x, y and the gates."""
+        self.plan, self.typenum = plan, cnp.NPY_FLOAT32 if plan.core.itemsize == 4 else cnp.NPY_FLOAT64
         self.dtype = cnp.PyArray_DescrFromType(self.typenum)
 
     cdef cnp.ndarray matrix(self, str name, value, Py_ssize_t rows, Py_ssize_t width):
@@ -46,22 +42,23 @@ cdef class SingleStep:
 
     def run(self, cnp.ndarray x not None, tuple names not None, tuple states not None):
         """Return a list of each block of the gates, then the output, for an `x` of two axes."""
-        cdef Py_ssize_t index, rows = x.shape[0], units = self.cell.gates.width, itemsize = self.cell.itemsize
-        cdef cnp.ndarray state = self.empty(rows, self.cell.state_size), part
-        cdef cnp.ndarray y = self.empty(rows, units), gates = self.empty(rows, self.cell.gates_size)
+        cdef Py_ssize_t index, rows = x.shape[0], itemsize = self.plan.core.itemsize
+        cdef Py_ssize_t units = self.plan.core.sequences[1].size, gates_size = self.plan.core.sequences[2].size
+        cdef cnp.ndarray state = self.empty(rows, self.plan.core.state_size), part
+        cdef cnp.ndarray y = self.empty(rows, units), gates = self.empty(rows, gates_size)
         cdef Sequence sequences[3]
         cdef Call call = new_call(1, rows, sequences, rows_of(state))
         cdef list results = []
-        x = self.matrix("x", x, rows, self.cell.input_size)
+        x = self.matrix("x", x, rows, self.plan.core.sequences[0].size)
         for index in range(len(states)):
             part = self.matrix(names[index], states[index], rows, units)
-            self.cell.kernels.copy(rows_of(part), from_byte(call.state, index * units * itemsize), rows, units)
+            kernels_for(itemsize).copy(rows_of(part), from_byte(call.state, index * units * itemsize), rows, units)
         for index, part in enumerate((x, y, gates)):
             sequences[index] = strided(part.data, 0, rows_of(part).stride, itemsize, <Element>itemsize)
         self.plan.execute(&call, 1)
-        for index in range(self.cell.gates_size // units):
+        for index in range(gates_size // units):
             part = self.empty(rows, units)
-            self.cell.kernels.copy(from_byte(rows_of(gates), index * units * itemsize), rows_of(part), rows, units)
+            kernels_for(itemsize).copy(from_byte(rows_of(gates), index * units * itemsize), rows_of(part), rows, units)
             results.append(part)
         results.append(y)
         return results

@@ -11,8 +11,9 @@ from cpython.pythread cimport (
     PyThread_type_lock
 )
 
-from rnnstream.engine.signals cimport look, new_watch
-from rnnstream.kernels.table cimport FLUSH_SUBNORMALS, float_mode, set_float_mode, take_ticket
+from rnnstream.engine.core.structs cimport Watch
+from rnnstream.engine.signals cimport new_watch
+from rnnstream.kernels.structs cimport FLUSH_SUBNORMALS, float_mode, set_float_mode, take_ticket
 
 
 cdef extern from "pythread.h" nogil:
@@ -48,7 +49,6 @@ cdef Helper* idle_helpers = NULL
 
 
 cdef Scratch* new_scratch(Py_ssize_t size) except NULL:
-    """The caller frees it with PyMem_RawFree."""
     cdef Scratch* scratch = <Scratch*>PyMem_RawMalloc(sizeof(Scratch) + CACHE_LINE + size)
     if not scratch:
         raise MemoryError(f"Could not allocate {size} bytes of scratch.")
@@ -142,7 +142,7 @@ cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except 
             helper = team
             while helper:
                 while not acquire_within(helper.done, 50000 if queue.watched else -1, False):
-                    look(&watch)
+                    watch.look(&watch)
                 helper = helper.next
     finally:
         while team:

@@ -7,14 +7,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rnnstream.common.arrays import Array, Shape
+from rnnstream.common.arrays import Shape
 from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_WEIGHT, MOST_NODES, check_limit
 from rnnstream.graph.functions import Formula
 from rnnstream.graph.lengths import Condition, Length, T
 from rnnstream.graph.node import Node, Part, Timed, View, require, whole
 from rnnstream.graph.stateless import Copy, Elementwise, Reduce
 from rnnstream.graph.temporal import Given, Position
-from rnnstream.graph.weights import Constant, parts_of, renamed
+from rnnstream.graph.weights import Constant, Weight, parts_of, renamed
 
 
 class Port(NamedTuple):
@@ -42,7 +42,7 @@ class Port(NamedTuple):
 
 class StateArray(NamedTuple):
     shape: Shape
-    initial: Array | None = None  # zeros if absent
+    initial: Constant | None = None  # zeros if absent
     # Carried state is the source's own. The timing pass adds what is derived.
     role: Literal["carried", "given", "derived"] = "carried"
 
@@ -125,12 +125,17 @@ class Graph:
         runs = np.array([(i, part.offset, starts[i], part.width) for i, part in enumerate(parts)], np.int32)
         return self.add(Copy(sources=tuple(whole(part.value, self.sizes[part.value]) for part in parts), runs=runs))
 
-    def weight_shapes(self) -> dict[str, Shape]:
-        """The named weights that the graph reads."""
+    def recipes(self) -> list[Weight]:
+        """Each weight, and each constant that is computed from some, after its operands."""
         seen: set[int] = set()
         constants = [*self.constants.values(), *(constant for node in self.nodes for constant in node.constants)]
+        constants += [array.initial for array in self.state.values() if array.initial is not None]
+        return [part for constant in constants for part in parts_of(constant, seen)]
+
+    def weight_shapes(self) -> dict[str, Shape]:
+        """The named weights that the graph reads."""
         shapes: dict[str, Shape] = {}
-        for part in (part for constant in constants for part in parts_of(constant, seen) if not part.operands):
+        for part in (part for part in self.recipes() if not part.operands):
             require(shapes.setdefault(part.setting, part.shape) == part.shape, f"{part.setting!r} has two shapes")
         return shapes
 
@@ -181,7 +186,13 @@ class Graph:
 
         values = {port.value: view.value for port, view in zip(other.inputs, inputs, strict=True)}
         values |= {port.value: self.add_given(port).value for port in other.given}
-        self.state |= {state_prefix + name: array for name, array in other.state.items() if array.role != "given"}
+        self.state |= {
+            state_prefix + name: array._replace(
+                initial=None if array.initial is None else renamed(array.initial, prefix)
+            )
+            for name, array in other.state.items()
+            if array.role != "given"
+        }
         self.conditions += [replace(c, length=c.length.after(length)) for c in other.conditions]
         source = replace(other, constants={value: renamed(c, prefix) for value, c in other.constants.items()})
         self.copy_nodes(source, (node for node in other.nodes if not isinstance(node, Given)), values, adapted)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from rnnstream.common.arrays import Array
-from rnnstream.engine.steps import Step
 from rnnstream.graph.cells import Cell
 from rnnstream.graph.lengths import Length, T
 from rnnstream.graph.weights import Constant, Weight
 
 if TYPE_CHECKING:
+    from rnnstream.graph.gradient import Adjoint
     from rnnstream.graph.plan import PlanWriter
 
 
@@ -32,6 +32,10 @@ class View(NamedTuple):
     def spread(self, width: int) -> "View":
         """Each row's one element, standing for a row of `width`."""
         return self._replace(width=width, varies=False)
+
+    def split(self, rows: int) -> "View":
+        """One row as several."""
+        return View(self.value, self.offset, rows, self.width // rows, self.width // rows)
 
 
 def whole(value: int, size: int) -> View:
@@ -65,8 +69,30 @@ class Node(ABC):
     def check(self) -> list[int]:
         """Raise unless its fields fit each other, and return the size of each result."""
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
+    def write(self, plan: "PlanWriter") -> None:
         raise NotImplementedError(f"The timing pass replaces {self.op} nodes, so they have no steps.")
+
+    def taped(self, back: "Adjoint") -> "Node":
+        """What takes its place in a run that will be differentiated."""
+        return self
+
+    def gradient(self, back: "Adjoint") -> None:
+        """Add the nodes that take the gradients of its results to those of its operands and weights."""
+        raise NotImplementedError(f"{self.name or 'The model'} has a {self.op} node, which has no gradient.")
+
+    def with_results_read(self, values: set[int]) -> Self:
+        """It may save the work for its other results."""
+        return self
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether a gradient may reach it through the state."""
+        return False
+
+    @property
+    def hides_garbage(self) -> bool:
+        """Whether an operand may be NaN without a result being so."""
+        return getattr(self, "live", None) is not None
 
     @property
     def operands(self) -> list[View]:
@@ -102,6 +128,7 @@ class Stateful(Node):
     """`state` lists what it keeps, in the order in which its steps hold it."""
 
     state: tuple[Part, ...] = ()
+    is_renewed: bool = True  # by a reset
 
     @property
     def state_size(self) -> int:
@@ -116,6 +143,10 @@ class Timed(Stateful):
     reverse: bool = False
 
     @property
+    def has_memory(self) -> bool:
+        return self.state_size > 0
+
+    @property
     def is_ordered(self) -> bool:
         """Whether it must see its positions in order, so that its pass must go its way."""
         return True
@@ -126,6 +157,13 @@ class Seeded(Timed):
     """Its state may start from `initial`, which holds for the whole sequence. One more element then says if it has."""
 
     initial: View | None = None
+    fresh: int = -1  # on a tape: 1 in each frame where it did
+    # On the way back: those frames, and the gradient of `initial` at them.
+    was_fresh: View | None = None
+    dinitial: int = -1
+
+    def taped(self, back: "Adjoint") -> Self:
+        return self.changed(fresh=back.new_value(1, 1)) if self.initial else self
 
     def check_initial(self, size: int) -> None:
         require(self.initial is None or self.initial.shape == (1, size), "its initial state has the wrong size")

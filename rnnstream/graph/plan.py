@@ -1,4 +1,4 @@
-"""From a frame's graph and a set of weights to the engine's plan."""
+"""From a frame's graph to the engine's plan: a list of numbers, and the constants that those name."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,129 +6,207 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
-from rnnstream.engine import memories
-from rnnstream.engine.driver import Pass, Role
-from rnnstream.engine.plan import MOST_PORTS, Plan
-from rnnstream.engine.steps import Step
+from rnnstream.engine.core.records import Form, Kind, Role
+from rnnstream.engine.plan import Plan
 from rnnstream.graph import schedule
+from rnnstream.graph.frame import Graph
+from rnnstream.graph.functions import Formula
 from rnnstream.graph.lengths import NoRuleError
-from rnnstream.graph.node import Node, Seeded, Stateful
-from rnnstream.graph.state import StateMap
+from rnnstream.graph.node import Node, Seeded, Stateful, View, whole
 from rnnstream.graph.temporal import History, LastFrame, Recall, Remember
-from rnnstream.graph.timing import Timing
-from rnnstream.graph.weights import Constant, evaluate
+from rnnstream.graph.weights import Table, evaluate
 
 DTYPES = {"float32": FLOAT32, "float64": FLOAT64, "int16": FLOAT32}
-
-
-class ScheduledPass(NamedTuple):
-    key: schedule.PassKey
-    units: list[schedule.Unit]
-    values: list[tuple[Role, int, int, int, int, object]]  # as `Pass` takes them, but for the constants
-    constants: list[int]
-    state: list[tuple[int, int]]
+FORMS = {"float32": Form.PACKED, "float64": Form.PACKED, "int16": Form.INT16}
+# Shorter runs of a copy are faster as single elements.
+SHORTEST_RUN = 4
+Spans = Mapping[Node, tuple[int, int]]
 
 
 class Schedule:
-    """All of a plan that does not depend on the weights. In a stream every value is computed at every frame."""
+    """A plan without its weights. In a stream every value is computed at every frame."""
 
-    def __init__(self, timing: Timing, state: StateMap, itemsize: int, streaming: bool) -> None:
-        self.graph, self.slots, self.state, self.itemsize = timing.graph, timing.slots, state, itemsize
-        self.collapsed = set() if streaming else schedule.collapsed_values(self.graph)
-        passes = schedule.split_into_passes(schedule.units_of(self.graph.nodes), self.collapsed)
-        self.sequences = {port.value: index for index, port in enumerate(self.graph.inputs + self.graph.outputs)}
-        self.temporaries = []
-        for units in passes.values() if len(passes) > 1 else ():
-            nodes = [node for unit in units for node in unit]
-            foreign = {view.value for node in nodes for view in node.operands} - {v for n in nodes for v in n.results}
-            for value in sorted(foreign - self.sequences.keys() - self.graph.constants.keys()):
-                self.sequences[value] = len(self.sequences)
-                self.temporaries.append((self.frame_size(value), value in self.collapsed))
-        if len(self.sequences) > MOST_PORTS:
-            raise ValueError(f"It has {len(self.sequences)} ports and stored sequences; the limit is {MOST_PORTS}.")
-        self.stages = [
-            [self._pass(key, units) for key, units in passes.items() if key.stage == stage]
-            for stage in sorted({key.stage for key in passes})
-        ]
+    def __init__(
+        self, graph: Graph, slots: list[int], spans: Spans, state_size: int, itemsize: int, streaming: bool = False
+    ) -> None:
+        self.dtype, self.collapsed = np.dtype(f"f{itemsize}"), set() if streaming else schedule.collapsed_values(graph)
+        writer = PlanWriter(graph, slots, spans, itemsize, self.collapsed)
+        self.words, self.tables = np.array(writer.plan(state_size), np.float64), writer.tables
+        self.errors = tuple(writer.errors)
 
-    def frame_size(self, value: int) -> int:
-        return self.slots[value] * self.graph.sizes[value]
+    def table(self, number: int, weights: Mapping[str, Array]) -> Array:
+        constant, is_matrix = self.tables[number]
+        if is_matrix is None:
+            return constant  # type: ignore[no-any-return]
+        array = evaluate(constant, weights, self.dtype)
+        array = array if is_matrix else np.ascontiguousarray(array).reshape(1, -1)
+        return array if array.flags.aligned else array.copy()
 
-    def _pass(self, key: schedule.PassKey, units: list[schedule.Unit]) -> ScheduledPass:
-        spans, constants = schedule.lifetimes(units, set(self.sequences)), self.graph.constants
-        makers = {value: node for unit in units for node in unit for value in node.results}
-        stored = [value for value in spans if value not in constants and not isinstance(makers.get(value), Recall)]
-        sizes = {value: -(-self.frame_size(value) * self.itemsize // 64) * 64 for value in stored}
-        values: list[tuple[Role, int, int, int, int, object]] = [(Role.LOCAL, 0, 1, 0, 0, None)] * (max(spans) + 1)
-        for value, place in schedule.place_values(spans, sizes).items():
-            role = Role.LOCAL
-            if value in self.sequences:
-                is_last = isinstance(makers.get(value), LastFrame) and value in self.collapsed
-                role = Role.READ if value not in makers else Role.KEEP_LAST if is_last else Role.WRITE
-            values[value] = (role, self.frame_size(value), self.slots[value], place, self.sequences.get(value, 0), None)
-        state = [span for unit in units for node in unit if (span := self.state.spans.get(node, (0, 0)))[1]]
-        if sum(size for _, size in state) == self.state.size:
-            state = [(0, self.state.size)]
-        return ScheduledPass(key, units, values, [value for value in spans if value in constants], state)
+    def load(self, weights: Mapping[str, Array], form: Form) -> Plan:
+        return Plan(self.words, lambda number: self.table(number, weights), self.dtype.itemsize, form, self.errors)
+
+
+class Number(NamedTuple):
+    """In a record: a whole value."""
+
+    value: int
 
 
 class PlanWriter:
-    """What a node needs in order to make its steps."""
+    """What a node needs in order to write its steps. `engine/core/` says what each record holds."""
 
-    def __init__(self, scheduled: Schedule, weights: Mapping[str, Array], precision: str) -> None:
-        self.scheduled, self.weights, self.dtype = scheduled, weights, DTYPES[precision]
-        self.itemsize, self.slots = self.dtype.itemsize, scheduled.slots
-        self.form = "int16" if precision == "int16" else "packed"
+    def __init__(self, graph: Graph, slots: list[int], spans: Spans, itemsize: int, collapsed: set[int]) -> None:
+        self.graph, self.slots, self.spans, self.itemsize, self.collapsed = graph, slots, spans, itemsize, collapsed
+        self.tables: list[Table] = []
         self.errors: list[tuple[type[Exception], str]] = []
+        self.words: list[float] = []
+        self.numbers: dict[int, int] = {}  # in the pass in hand, of each value
+        self.count, self.rate = 0, 1  # the steps of the list in hand, and the slots of the next
 
-    def read(self, constant: Constant | None) -> Any:
-        """A matrix may have any strides. A vector is contiguous."""
-        if constant is None:
-            return None
-        array = evaluate(constant, self.weights, self.dtype)
-        is_fit = array.flags.aligned and (array.ndim > 1 or array.flags.c_contiguous)
-        return array if is_fit else array.copy()
+    def write(self, *fields: Any) -> None:
+        words = self.words
+        for field in fields:
+            if (kind := type(field)) is View:
+                words += (self.numbers[field.value], *field[1:])
+            elif kind is Formula:
+                words += field.coded
+            elif field is None or (kind is Table and field.constant is None):
+                words.append(-1)
+            elif kind is Table:
+                words.append(len(self.tables))
+                self.tables.append(field)
+            else:
+                words.append(self.numbers[field.value] if kind is Number else field)
 
-    def state_of(self, node: Stateful) -> int:
-        return self.scheduled.state.spans[node][0]
+    def step(self, kind: Kind, *fields: Any) -> None:
+        self.count += 1
+        self.write(kind, self.rate, *fields)
+
+    def rows(self, value: int, rows: int = 1) -> View | None:
+        """A whole value, if there is one."""
+        return whole(value, self.graph.sizes[value]).split(rows) if value >= 0 else None
+
+    def state_of(self, node: Node) -> int:
+        return self.spans[node][0]
 
     def add_error(self, kind: type[Exception], message: str) -> int:
         self.errors.append((kind, message))
         return len(self.errors)
 
-    def plan(self) -> Plan:
-        stages = tuple(tuple(map(self._pass, stage)) for stage in self.scheduled.stages)
-        return Plan(stages, self.scheduled.temporaries, self.scheduled.state.size, self.itemsize, tuple(self.errors))
+    @staticmethod
+    def integers(table: Array) -> Table | None:
+        return Table(np.ascontiguousarray(table, np.int32), None) if len(table) else None
 
-    def _pass(self, one: ScheduledPass) -> Pass:
-        values = list(one.values)
-        for value in one.constants:
-            array = np.ascontiguousarray(self.read(self.scheduled.graph.constants[value]))
-            values[value] = (Role.CONSTANT, 0, 1, 0, 0, array)
-        steps: list[Step] = []
-        for unit in one.units:
-            # Seeding reads a chunk's first frame, so it stays outside any loop.
-            steps += [
-                memories.Seed(node.initial, self.state_of(node), node.state_size, self.itemsize)
-                for node in unit
-                if isinstance(node, Seeded) and node.initial
-            ]
-            slots = 1 if isinstance(unit[0], History) else self.slots[unit[0].out]
-            steps += [step.in_slots(slots) for step in (unit[0].steps(self) if len(unit) == 1 else [self._loop(unit)])]
-        return Pass(tuple(steps), values, one.state, self.scheduled.state.size, self.itemsize, *one.key[1:])
+    def copy(self, source: View, target: View, runs: Array, adds: bool = False) -> None:
+        """A row of `runs` is a source, a target and a length."""
+        is_long = runs[:, 2] >= SHORTEST_RUN
+        short, lengths = runs[~is_long], runs[~is_long, 2]
+        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        singles = np.repeat(short[:, :2], lengths, axis=0) + within[:, None]
+        self.step(Kind.COPY, source, target, adds, self.integers(runs[is_long]), self.integers(singles))
 
-    def _loop(self, nodes: list[Node]) -> Step:
-        recalls = {node.out: node for node in nodes if isinstance(node, Recall)}
-        closers = [node for node in nodes if isinstance(node, Remember)]
-        seeds = {node.initial.value for node in nodes if isinstance(node, Seeded) and node.initial}
+    def history(self, node: History) -> None:
+        x, out = (node.out, node.x.value) if node.is_undone else (node.x.value, node.out)
+        self.step(
+            Kind.HISTORY,
+            node.is_undone,
+            Number(x),
+            Number(out),
+            node.kept,
+            self.state_of(node),
+            self.integers(node.pieces),
+        )
+
+    def plan(self, state_size: int) -> list[float]:
+        graph = self.graph
+        passes = schedule.split_into_passes(schedule.units_of(graph.nodes), self.collapsed)
+        sequences = {port.value: index for index, port in enumerate(graph.inputs + graph.outputs)}
+        for units in passes.values() if len(passes) > 1 else ():
+            nodes = [node for unit in units for node in unit]
+            foreign = {view.value for node in nodes for view in node.operands} - {v for n in nodes for v in n.results}
+            for value in sorted(foreign - sequences.keys() - graph.constants.keys()):
+                sequences[value] = len(sequences)
+        self.write(self.itemsize, state_size, len(sequences))
+        for value in sequences:
+            self.write(self.slots[value] * graph.sizes[value], value in self.collapsed)
+        self.write(len(graph.inputs), len(graph.inputs + graph.outputs), len(passes))
+        for key in sorted(passes, key=lambda key: key.stage):
+            self.write(key.stage, key.reverse, key.collapsed)
+            self._parts([node for unit in passes[key] for node in unit])
+            self._values(passes[key], sequences)
+            start = self._begin_list()
+            for unit in passes[key]:
+                self._unit(unit)
+            self.words[start] = self.count
+        return self.words
+
+    def _begin_list(self) -> int:
+        self.words.append(0)
+        self.count = 0
+        return len(self.words) - 1
+
+    def _parts(self, nodes: list[Node]) -> None:
+        parts: list[list[int]] = []
+        for (offset, size), is_renewed in sorted(
+            (self.spans[n], n.is_renewed) for n in nodes if isinstance(n, Stateful) and n in self.spans
+        ):
+            if parts and parts[-1][0] + parts[-1][1] == offset and parts[-1][2] == is_renewed:
+                parts[-1][0] += size
+            elif size:
+                parts.append([size, offset, is_renewed])
+        self.write(len(parts), *(number for part in parts for number in part))
+
+    def _values(self, units: list[schedule.Unit], sequences: dict[int, int]) -> None:
+        spans, sizes, constants = schedule.lifetimes(units, set(sequences)), self.graph.sizes, self.graph.constants
+        makers = {value: node for unit in units for node in unit for value in node.results}
+        memories = {node.out for node in makers.values() if isinstance(node, Recall)}
+        stored = [value for value in spans if value not in constants and value not in memories]
+        places = schedule.place_values(spans, {v: -(-self.slots[v] * sizes[v] * self.itemsize // 64) for v in stored})
+        self.numbers = {value: number for number, value in enumerate(spans)}
+        self.write(len(spans))
+        for value in spans:
+            if value in constants:
+                self.write(Role.CONSTANT, 1, sizes[value], Table(constants[value]))
+            elif value in sequences:
+                is_last = isinstance(makers.get(value), LastFrame) and value in self.collapsed
+                role = Role.READ if value not in makers else Role.KEEP_LAST if is_last else Role.WRITE
+                self.words += (role, self.slots[value], sizes[value], places[value], sequences[value])
+            else:
+                self.words += (Role.LOCAL, self.slots[value], sizes[value], places.get(value, 0))
+
+    def _unit(self, nodes: list[Node]) -> None:
+        """Seeding goes by a chunk's first frame, so it stays outside any loop."""
+        seeded, self.rate = [node for node in nodes if isinstance(node, Seeded)], 1
+        for node in seeded:
+            if node.initial:
+                self.step(Kind.SEED, node.state_size, node.initial, self.rows(node.fresh), None, self.state_of(node))
+        self.rate = 1 if isinstance(nodes[0], History) else self.slots[nodes[0].out]
+        if len(nodes) == 1:
+            nodes[0].write(self)
+        else:
+            self._loop(
+                nodes,
+                {v for n in seeded for v in (n.fresh, n.dinitial, *(x.value for x in (n.initial, n.was_fresh) if x))},
+            )
+        self.rate = 1
+        for node in seeded:
+            if node.was_fresh:
+                self.step(
+                    Kind.UNSEED, node.state_size, None, node.was_fresh, self.rows(node.dinitial), self.state_of(node)
+                )
+
+    def _loop(self, nodes: list[Node], seeds: set[int]) -> None:
         values = {value for node in nodes for value in (*node.results, *(view.value for view in node.operands))}
-        slots = {self.slots[value] for value in values - seeds - self.scheduled.graph.constants.keys()}
+        slots = {self.slots[value] for value in values - seeds - self.graph.constants.keys()}
         if len(slots) > 1 or (slots != {1} and any(isinstance(node, History) for node in nodes)):
             raise NoRuleError("a loop holds a window or a stride, at a higher rate than a later stride")
-        rows = [
-            (memory.value, update.value, live.value if live else -1, self.state_of(recalls[memory.value]), memory.width)
-            for memory, update, live in ((node.memory, node.update, node.live) for node in closers)
-        ]
-        moving = np.array(sorted(values - recalls.keys()), np.intp)
-        body = tuple(step for node in nodes for step in node.steps(self))
-        return memories.Loop(body, moving, np.array(rows, np.intp), self.itemsize)
+        self.step(Kind.LOOP)
+        count, start = self.count, self._begin_list()
+        for node in nodes:
+            node.write(self)
+        self.words[start], self.count = self.count, count
+        recalls = {node.out: node for node in nodes if isinstance(node, Recall)}
+        self.write(len(recalls))
+        for node in nodes:
+            if isinstance(node, Remember):
+                self.write(Number(node.memory.value), node.update, node.live, self.state_of(recalls[node.memory.value]))

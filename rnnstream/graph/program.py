@@ -1,9 +1,11 @@
 """A graph, and all that follows from it whatever its weights are."""
 
 from functools import cached_property
+from typing import Any
 
 from rnnstream.graph.demand import rates_of, values_held_for_sequences
 from rnnstream.graph.frame import Graph
+from rnnstream.graph.gradient import Adjoint
 from rnnstream.graph.lengths import T
 from rnnstream.graph.node import Timed
 from rnnstream.graph.plan import Schedule
@@ -18,6 +20,7 @@ class Program:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.timing = graph, resolve(graph)
         self.state, self.conditions = StateMap(self.timing.graph), graph.conditions + self.timing.conditions
+        self.shared: dict[Any, Any] = {}  # for what its models can share
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 
     def __reduce__(self) -> tuple[type["Program"], tuple[Graph]]:
@@ -25,8 +28,25 @@ class Program:
 
     def schedule(self, itemsize: int, streaming: bool) -> Schedule:
         if (itemsize, streaming) not in self._schedules:
-            self._schedules[itemsize, streaming] = Schedule(self.timing, self.state, itemsize, streaming)
+            self._schedules[itemsize, streaming] = Schedule(
+                self.timing.graph, self.timing.slots, self.state.spans, self.state.size, itemsize, streaming
+            )
         return self._schedules[itemsize, streaming]
+
+    @cached_property
+    def adjoint(self) -> Adjoint:
+        return Adjoint(self.timing, self.state)
+
+    @cached_property
+    def why_no_resets(self) -> str | None:
+        """Episodes must not meet other than through the state."""
+        held = values_held_for_sequences(self.graph, rates_of(self.graph)) if self.folds else set()
+        for fold in self.folds:
+            if fold.reverse or fold.out in held:
+                return f"{fold.name} takes in the whole sequence"
+        if any(self.timing.delays.values()) or self.delay or any(port.flipped for port in self.graph.outputs):
+            return "its outputs do not come with their own steps"
+        return None
 
     @cached_property
     def has_one_frame_for_each_step(self) -> bool:
@@ -72,6 +92,10 @@ class Program:
         if self.timing.delays:
             return next(iter(self.timing.delays.values()))
         return max(max(frames(0), 0) for frames in self.timing.frames)
+
+    @cached_property
+    def latency(self) -> int | None:
+        return None if self.why_unbounded or self.why_windowed else self.delay
 
     @cached_property
     def who_looks_ahead(self) -> str:

@@ -19,7 +19,7 @@ class PassKey(NamedTuple):
 
 def collapsed_values(graph: Graph) -> set[int]:
     """The values that exist once for each row, and not once for each frame."""
-    collapsed = set(graph.constants)
+    collapsed = {*graph.constants, *(port.value for port in graph.inputs if port.length is None)}
     for node in graph.nodes:
         if isinstance(node, LastFrame) or (
             not isinstance(node, Timed) and all(v.value in collapsed for v in node.operands)
@@ -93,7 +93,8 @@ def _components(needs: list[list[int]]) -> list[int]:
 
 def split_into_passes(units: list[Unit], collapsed: set[int]) -> dict[PassKey, list[Unit]]:
     """A unit joins the latest pass that feeds it if it can, so a forward model is a single pass."""
-    two_way = any(isinstance(node, Timed) and node.reverse for unit in units for node in unit)
+    ways = {node.reverse for unit in units for node in unit if isinstance(node, Timed) and node.is_ordered}
+    two_way = len(ways) > 1
     passes: dict[PassKey, list[Unit]] = {}
     home: dict[int, PassKey] = {}
     # Passes that have no direction yet. Keeping cells out of them lets both directions start together.
@@ -110,7 +111,7 @@ def split_into_passes(units: list[Unit], collapsed: set[int]) -> dict[PassKey, l
         # What depends on no sequence comes before all that do.
         stage = max((home[value].stage for value in read), default=-1 if once else 0)
         latest = {home[value] for value in read if home[value].stage == stage}
-        key = PassKey(stage + 1, True in directions, once)
+        key = PassKey(stage + 1, (directions or ways) == {True} and not once, once)
         if len(latest) == 1 and (feeder := min(latest)).collapsed == once:
             last_only = not once and any(value in collapsed and home[value] == feeder for value in read)
             wrong_way = directions and (feeder.reverse != key.reverse or (two_way and feeder in undirected))

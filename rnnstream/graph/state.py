@@ -8,6 +8,7 @@ from rnnstream.common.arrays import Array
 from rnnstream.common.limits import LARGEST_TENSOR, check_limit
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.node import Node, Seeded, Stateful, require
+from rnnstream.graph.weights import Weight
 
 
 class StateMap:
@@ -21,6 +22,7 @@ class StateMap:
             self.columns[name] = slice(self.visible, self.visible + math.prod(array.shape))
             self.visible += math.prod(array.shape)
         check_limit("The size of the state", self.visible, LARGEST_TENSOR)
+        self.learnt = {name: a.initial for name, a in graph.state.items() if isinstance(a.initial, Weight)}
         self.spans: dict[Node, tuple[int, int]] = {}  # the offset and size of each node's
         self.size, held, in_order = 0, list[tuple[slice, Array | None]](), True
         for node in graph.nodes:

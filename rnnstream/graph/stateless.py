@@ -9,20 +9,17 @@ import numpy as np
 
 from rnnstream.common.arrays import Array
 from rnnstream.common.limits import LARGEST_VOCABULARY, MOST_ELEMENTS
-from rnnstream.engine import recurrences, steps
-from rnnstream.engine.matrix import Matrix
-from rnnstream.engine.steps import Step
-from rnnstream.graph.cells import Cell
+from rnnstream.engine.core.records import Kind
+from rnnstream.graph.backward import Chain, Unlookup, Unscan
+from rnnstream.graph.cells import Cell, Outer
 from rnnstream.graph.functions import FUNCTIONS, IDENTITY, Formula
-from rnnstream.graph.node import Node, View, require
-from rnnstream.graph.weights import Constant
-from rnnstream.kernels.table import Reduction
+from rnnstream.graph.node import Node, View, require, whole
+from rnnstream.graph.weights import Constant, Table, Weight, derive
+from rnnstream.kernels.structs import Reduction
 
 if TYPE_CHECKING:
+    from rnnstream.graph.gradient import Adjoint
     from rnnstream.graph.plan import PlanWriter
-
-# Shorter runs of a copy are faster as single elements.
-SHORTEST_RUN = 4
 
 
 def check_formula(formula: Formula, operands: int) -> None:
@@ -51,12 +48,32 @@ class Product(Node):
         check_formula(self.activation, 1)
         return [self.x.rows * self.columns]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        w, bias = plan.read(self.w), plan.read(self.bias)
-        blocks = w if w.ndim == 3 else [w]
-        biases = [None] * len(blocks) if bias is None else bias.reshape(len(blocks), -1)
-        matrices = tuple(Matrix(block, part, plan.form) for block, part in zip(blocks, biases, strict=True))
-        return [steps.Product(self.x, self.out, matrices, self.activation.coded)]
+    def write(self, plan: "PlanWriter") -> None:
+        groups, w = (
+            (1, self.w) if self.w.ndim == 2 else (self.w.shape[0], derive("reshape", (self.x.width, -1), self.w))
+        )
+        out = plan.rows(self.out, self.x.rows)
+        plan.step(Kind.PRODUCT, self.x, None, out, self.activation, groups, Table(self.bias), Table(w, True))
+
+    def taped(self, back: "Adjoint") -> Node:
+        if self.activation == IDENTITY:
+            return self
+        return Elementwise(formula=self.activation, a=back.add(self.changed(activation=IDENTITY)), out=self.out)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d = back.total_or_zeros(self.out, self.x.rows)
+        w = derive("transpose", (0, 2, 1) if self.w.ndim == 3 else (1, 0), self.w)
+        back.send(self.x, back.add(Product(x=d, w=w), d.rows))
+        if isinstance(self.w, Weight):
+            back.collect(self.weight_totals, back.finite(self.x), d)
+        if isinstance(self.bias, Weight):
+            back.collect(lambda _, d: [(self.bias, d.sum(0))], d)
+
+    def weight_totals(self, outer: Outer, x: Array, d: Array) -> list[tuple[Constant, Array]]:
+        if self.w.ndim == 2:
+            return [(self.w, outer(x, d))]
+        groups = (np.split(rows, self.w.shape[0], 1) for rows in (x, d))
+        return [(self.w, np.stack([outer(*pair) for pair in zip(*groups, strict=True)]))]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,14 +85,30 @@ class PairProduct(Node):
     a: View
     b: View
     depth: int
+    # Whether each is stored transposed.
+    turns_a: bool = False
+    turns_b: bool = False
 
     def check(self) -> list[int]:
         a, b, depth = self.a, self.b, self.depth
         require(depth > 0 and a.rows == b.rows and a.width % depth == b.width % depth == 0, "its operands do not fit")
         return [a.rows * (a.width // depth) * (b.width // depth)]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return [steps.PairProduct(self.a, self.b, self.out, self.depth, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        out = plan.rows(self.out, self.a.rows)
+        plan.step(Kind.PAIR_PRODUCT, self.a, self.b, out, self.depth, self.turns_a, self.turns_b)
+
+    def gradient(self, back: "Adjoint") -> None:
+        def product(first: tuple[View, bool], second: tuple[View, bool], depth: int, is_turned: bool) -> View:
+            (a, turns_a), (b, turns_b) = (
+                ((x, not turns) for x, turns in (second, first)) if is_turned else (first, second)
+            )
+            return back.add(PairProduct(a=a, b=b, depth=depth, turns_a=turns_a, turns_b=turns_b), a.rows)
+
+        d = back.total_or_zeros(self.out, self.a.rows), False
+        a, b = (back.finite(self.a), not self.turns_a), (back.finite(self.b), not self.turns_b)
+        back.send(self.a, product(d, b, self.b.width // self.depth, self.turns_a))
+        back.send(self.b, product(a, d, self.a.width // self.depth, self.turns_b))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -86,13 +119,31 @@ class Elementwise(Node):
     a: View
     b: View | None = None
 
+    @property
+    def hides_garbage(self) -> bool:
+        return self.formula.name in ("keep", "drop")
+
     def check(self) -> list[int]:
         check_formula(self.formula, 1 if self.b is None else 2)
         require(self.a.varies if self.b is None else self.a.shape == self.b.shape, "its operands do not fit")
         return [self.a.rows * self.a.width]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return [steps.Elementwise(self.a, self.b, self.out, self.formula.coded, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        plan.step(Kind.ELEMENTWISE, self.a, self.b, plan.rows(self.out, self.a.rows), self.formula)
+
+    def gradient(self, back: "Adjoint") -> None:
+        formula, a = self.formula, self.a
+        d = back.total_or_zeros(self.out, a.rows)
+        if self.b is not None:
+            for operand, derivative in zip((a, self.b), FUNCTIONS[formula.name].derivatives, strict=True):
+                if derivative and back.wants(operand):
+                    back.send(operand, derivative(back.apply, d, a, self.b))
+        elif formula.name in ("identity", "affine"):
+            back.send(
+                a, d if formula.name == "identity" or formula.alpha == 1 else back.apply(formula._replace(beta=0), d)
+            )
+        else:
+            back.send(a, back.add(Chain(formula=formula, x=a, d=d), a.rows))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -114,10 +165,27 @@ class Reduce(Node):
         require(self.factors is None or self.factors.shape == (self.terms, width), "its factors do not fit")
         return [self.x.rows * width]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        factors = None if self.factors is None else np.ascontiguousarray(plan.read(self.factors))
-        reduction = Reduction[self.reduction.upper()]
-        return [steps.Reduce(self.x, self.out, reduction, self.terms, self.scale, factors, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        reduction, out = Reduction[self.reduction.upper()], plan.rows(self.out, self.x.rows)
+        plan.step(Kind.REDUCE, self.x, None, out, reduction, self.scale, Table(self.factors))
+
+    def gradient(self, back: "Adjoint") -> None:
+        x, scale = self.x, self.scale * (2 if self.reduction == "sum_squares" else 1)
+        d = back.total_or_zeros(self.out, x.rows)
+        d = d if scale == 1 else back.apply(Formula("affine", scale), d)
+        if self.reduction == "largest":
+            # Equal terms share it.
+            largest = back.add(self.changed(scale=1.0), x.rows) if scale != 1 else d._replace(value=self.out)
+            is_largest = back.apply("equal", x, back.repeated(largest, self.terms))
+            d = back.apply("div", d, back.add(Reduce(x=is_largest, reduction="sum", terms=self.terms), x.rows))
+            back.send(x, back.apply("keep", back.repeated(d, self.terms), is_largest))
+            return
+        d = back.repeated(d, self.terms)
+        if self.factors is not None:
+            factors = back.constant(self.factors, x.rows)
+            back.send(factors, back.apply("times", d, x))
+            d = back.apply("times", d, factors)
+        back.send(x, back.apply("times", d, x) if self.reduction == "sum_squares" else d)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -146,12 +214,27 @@ class Lookup(Checked):
         require(self.x.shape == (self.table.rows, 1) and self.entries <= LARGEST_VOCABULARY, "its indices do not fit")
         return [self.x.rows * self.width]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
+    def write(self, plan: "PlanWriter") -> None:
         span = f"from {-self.entries if self.wraps else 0} to {self.entries - 1}"
         failure = plan.add_error(
             IndexError, f"An index is out of range: it must be a whole number {span} for {self.name}."
         )
-        return [steps.Lookup(self.x, self.table, self.out, self.width, self.wraps, failure, plan.itemsize)]
+        plan.step(Kind.LOOKUP, self.x, self.table, plan.rows(self.out, self.x.rows), self.wraps, failure)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d, table = back.total_or_zeros(self.out, self.x.rows), self.table
+        constant = back.graph.constants.get(table.value)
+
+        def totals(_: Outer, indices: Array, rows: Array) -> list[tuple[Constant | None, Array]]:
+            gradient = np.zeros(back.graph.sizes[table.value], rows.dtype)
+            entries = gradient[table.offset :][: table.width].reshape(-1, self.width)
+            np.add.at(entries, indices[:, 0].astype(np.intp), rows)
+            return [(constant, gradient)]
+
+        if isinstance(constant, Weight) and (table.rows == 1 or not table.stride):
+            back.collect(totals, self.x, d)
+        elif back.wants(table):
+            back.send(table, back.add(Unlookup(x=self.x, d=d, width=table.width), d.rows))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -163,12 +246,15 @@ class Exact(Checked):
     def check(self) -> list[int]:
         return [self.x.rows * self.x.width]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
+    def write(self, plan: "PlanWriter") -> None:
         limit = '2^24. Use with_precision("float64"), which reaches 2^53' if plan.itemsize == 4 else "2^53"
         failure = plan.add_error(
             ValueError, f"An integer at {self.name} is too large: they are exact only below {limit}."
         )
-        return [steps.Exact(self.x, self.out, failure, plan.itemsize)]
+        plan.step(Kind.EXACT, self.x, None, plan.rows(self.out, self.x.rows), failure)
+
+    def gradient(self, back: "Adjoint") -> None:
+        back.send(self.x, back.total_or_zeros(self.out, self.x.rows))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -197,25 +283,30 @@ class Copy(Node):
         require(np.array_equal(target, np.cumsum(length) - length), "its runs do not fill its result in order")
         return [int(length.sum())]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        by_source = self.runs[np.argsort(self.runs[:, 0], kind="stable")]
-        groups = np.split(by_source[:, 1:], np.searchsorted(by_source[:, 0], np.arange(1, len(self.sources))))
-        copies: list[Step] = []
-        for source, runs in zip(self.sources, groups, strict=True):
-            is_long = runs[:, 2] >= SHORTEST_RUN
-            short, lengths = runs[~is_long], runs[~is_long, 2]
-            within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-            singles = np.repeat(short[:, :2], lengths, axis=0) + within[:, None]
-            runs, singles = (np.ascontiguousarray(table, np.int32) for table in (runs[is_long], singles))
-            copies.append(steps.Copy(source.value, self.out, runs, singles, plan.itemsize))
-        return copies
+    def by_source(self) -> list[tuple[View, Array]]:
+        ordered = self.runs[np.argsort(self.runs[:, 0], kind="stable")]
+        groups = np.split(ordered[:, 1:], np.searchsorted(ordered[:, 0], np.arange(1, len(self.sources))))
+        return list(zip(self.sources, groups, strict=True))
+
+    def write(self, plan: "PlanWriter") -> None:
+        for source, runs in self.by_source():
+            plan.copy(source, whole(self.out, plan.graph.sizes[self.out]), runs)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d = back.total_or_zeros(self.out)
+        for source, runs in self.by_source():
+            if len(runs) == 1:
+                start, target, length = runs[0].tolist()
+                back.send(View(source.value, start, 1, length, length), View(d.value, target, 1, length, length))
+            else:
+                back.send(source, d, runs[:, [1, 0, 2]])
 
 
 @dataclass(eq=False, kw_only=True)
 class Scan(Node):
     """A cell along an axis inside the frame. `x` and `live` are (rows, count, size), and the states (rows, size)."""
 
-    op, result_fields = "scan", ("out", "final")
+    op, result_fields = "scan", ("out", "final", "tape")
 
     cell: Cell
     x: View
@@ -225,6 +316,7 @@ class Scan(Node):
     count: int
     backwards: bool = False
     final: int = -1
+    tape: int = -1
 
     def check(self) -> list[int]:
         self.cell.check()
@@ -234,6 +326,23 @@ class Scan(Node):
         require(self.live is None or self.live.shape == (1, cells), "its mask does not fit")
         return [cells * self.cell.outputs, state]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        cell, operands = self.cell.build(plan.read, plan.form), (self.x, self.initial, self.live)
-        return [recurrences.Scan(cell, *operands, self.out, self.final, self.rows, self.count, self.backwards)]
+    def write(self, plan: "PlanWriter") -> None:
+        cells = self.rows * self.count
+        settings = False, False, False, self.backwards, self.rows, self.count, *self.cell.record()
+        x, y, live = self.x.split(cells), plan.rows(self.out, cells), self.live and self.live.split(cells)
+        tape, final = plan.rows(self.tape, cells), plan.rows(self.final)
+        plan.step(Kind.RECURRENCE, *settings, x, y, live, None, None, tape, None, self.initial, final)
+
+    def taped(self, back: "Adjoint") -> Node:
+        return self.changed(tape=back.new_value(self.rows * self.count * self.cell.tape_size))
+
+    def gradient(self, back: "Adjoint") -> None:
+        cell, cells = self.cell, self.rows * self.count
+        dy, dfinal = back.total_or_zeros(self.out, cells), back.total_or_zeros(self.final)
+        tape, live = whole(self.tape, cells * cell.tape_size).split(cells), self.live and self.live.split(cells)
+        node = Unscan(
+            cell=cell, tape=tape, dy=dy, live=live, dfinal=dfinal, count=self.count, backwards=not self.backwards
+        )
+        back.send(self.x, back.add(node))
+        back.send(self.initial, whole(node.dinitial, dfinal.width))
+        back.collect(cell.totals, back.finite(tape), whole(node.products, cells * cell.dp_size).split(cells))

@@ -18,7 +18,7 @@ _TIMED, _FED_BACK = "length reverse state", "w_x w_h bias activations gate_clip"
 # The class of each kind of node and cell, and the fields that the file holds. A field's name decides its form.
 KINDS: dict[str, tuple[Any, str]] = {
     "product": (stateless.Product, "x w bias activation"),
-    "pair_product": (stateless.PairProduct, "a b depth"),
+    "pair_product": (stateless.PairProduct, "a b depth turns_a turns_b"),
     "elementwise": (stateless.Elementwise, "formula a b"),
     "reduce": (stateless.Reduce, "x reduction terms scale factors"),
     "lookup": (stateless.Lookup, "x table width wraps"),
@@ -39,7 +39,18 @@ KINDS: dict[str, tuple[Any, str]] = {
     "rnn": (cells.Rnn, _FED_BACK),
     "sru": (cells.Sru, "w_x bias"),
 }
-OPTIONAL = {"b", "live", "initial", "bias", "factors", "peepholes", "projection", "candidate_bias"}
+OPTIONAL = {
+    "b",
+    "live",
+    "initial",
+    "bias",
+    "factors",
+    "peepholes",
+    "projection",
+    "candidate_bias",
+    "turns_a",
+    "turns_b",
+}
 
 
 class _Writer:
@@ -124,7 +135,10 @@ class _Reader:
             **dict.fromkeys(("x", "a", "b", "table", "initial", "live", "memory", "update"), self.view),
             **dict.fromkeys(("w", "w_x", "w_h", "bias", "factors", "peepholes", "projection"), self.constant),
             **dict.fromkeys(("depth", "terms", "width", "rows", "count", "stride", "head", "factor", "size"), as_int),
-            **dict.fromkeys(("wraps", "backwards", "reverse", "carry", "repeat", "has_states", "coupled"), as_bool),
+            **dict.fromkeys(
+                ("wraps", "backwards", "reverse", "carry", "repeat", "has_states", "coupled", "turns_a", "turns_b"),
+                as_bool,
+            ),
             **dict.fromkeys(("scale", "gate_clip", "cell_clip"), float),
             **dict.fromkeys(("activation", "formula"), as_formula),
             "candidate_bias": self.constant,
@@ -184,7 +198,7 @@ class _Reader:
         for recipe in description["recipes"]:
             self.add_recipe(*recipe)
         for name, (shape, initial) in description["state"].items():
-            graph.state[name] = StateArray(as_shape(shape), initial and self.arrays[initial])
+            graph.state[name] = StateArray(as_shape(shape), None if initial is None else self.constant(initial))
         for port in map(self.port, description["inputs"]):
             require(port.length and (port.length.values, port.length.growth) == ((0,), 1), "an input's length is bad")
             graph.inputs.append(port._replace(value=self.define(port.value, graph.add_value(port.size))))

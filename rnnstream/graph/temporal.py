@@ -5,18 +5,19 @@ replaces the nodes of the first half of this file by those of the second.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from rnnstream.common.arrays import Array
-from rnnstream.engine import memories, recurrences, steps
-from rnnstream.engine.steps import Step
-from rnnstream.graph.cells import Cell
+from rnnstream.engine.core.records import Format, Kind
+from rnnstream.graph.backward import Unwind
+from rnnstream.graph.cells import Cell, Gru
 from rnnstream.graph.functions import IDENTITY, Formula
-from rnnstream.graph.node import Seeded, Stateful, Timed, View, require
+from rnnstream.graph.node import Seeded, Stateful, Timed, View, require, whole
 
 if TYPE_CHECKING:
+    from rnnstream.graph.gradient import Adjoint
     from rnnstream.graph.plan import PlanWriter
 
 # Each running reduction's function of the new value and the total so far, and where the total starts.
@@ -115,9 +116,25 @@ class Running(OfVector):
         require(self.reduction in RUNNING and (self.live is None or self.live.shape == (1, 1)), "bad operands")
         return super().check()
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        formula = RUNNING[self.reduction][0].coded
-        return [memories.Running(self.x, self.live, self.out, formula, plan.state_of(self), plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        formula, out = RUNNING[self.reduction][0], plan.rows(self.out)
+        operands = 1 if formula == IDENTITY else 2
+        plan.step(Kind.RUNNING, self.x.width, self.x, self.live, out, plan.state_of(self), operands, formula)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d, live = back.total_or_zeros(self.out), self.live and self.live.spread(self.x.width)
+        if self.reduction == "sum":
+            d = back.against_time(Running(x=d, reduction="sum"))
+            back.send(self.x, back.apply("keep", d, live) if live else d)
+            return
+        # The latest position that set the result takes its gradient.
+        taken = live or back.constant(np.ones(self.x.width))
+        if self.reduction == "largest":
+            taken = back.apply("keep", back.apply("equal", self.x, whole(self.out, self.x.width)), taken)
+        memory, later = back.recall(self)
+        d = back.apply("add", later, d)
+        back.send(self.x, back.apply("keep", d, taken))
+        back.remember(memory, back.apply("drop", d, taken))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -127,14 +144,17 @@ class Recur(Seeded):
     Where `live` is 0 the state stays, and the output is zero or, with `repeat`, the last one.
     """
 
-    op, result_fields = "recur", ("out", "states")
+    op, result_fields = "recur", ("out", "states", "gates", "tape", "fresh")
 
     cell: Cell
     x: View
     live: View | None = None
     repeat: bool = False
     has_states: bool = False
+    has_gates: bool = False
     states: int = -1
+    gates: int = -1
+    tape: int = -1
 
     @property
     def state_size(self) -> int:
@@ -145,22 +165,42 @@ class Recur(Seeded):
         self.check_initial(self.state_size)
         require(self.x.width == self.cell.inputs, f"its cell takes {self.cell.inputs} inputs, not {self.x.width}")
         require(self.live is None or self.live.shape == (self.x.rows, 1), "its mask does not fit")
-        return [self.x.rows * self.cell.outputs, self.state_size][: 1 + self.has_states]
+        rows = self.x.rows
+        return [
+            rows * self.cell.outputs,
+            self.state_size * self.has_states,
+            rows * self.cell.gates_size * self.has_gates,
+        ]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        cell, lanes = self.cell.build(plan.read, plan.form), self.x.rows
-        y, states = (
-            View(value, 0, lanes, width, width) if value >= 0 else None
-            for value, width in ((self.out, cell.output_size), (self.states, cell.state_size))
+    def write(self, plan: "PlanWriter") -> None:
+        lanes = self.x.rows
+        y, *others = (plan.rows(value, lanes) for value in (self.out, self.states, self.gates, self.tape))
+        settings = False, False, self.repeat, False, lanes, 1, *self.cell.record()
+        plan.step(Kind.RECURRENCE, *settings, self.x, y, self.live, *others, None, None, plan.state_of(self))
+
+    def taped(self, back: "Adjoint") -> Self:
+        return super().taped(back).changed(tape=back.new_value(self.x.rows * self.cell.tape_size))
+
+    def gradient(self, back: "Adjoint") -> None:
+        cell, lanes = self.cell, self.x.rows
+        if self.has_gates and not isinstance(cell, Gru):
+            super().gradient(back)
+        dy, dstates, dgates = (
+            back.total_or_zeros(self.out, lanes),
+            back.total(self.states, lanes),
+            back.total(self.gates, lanes),
         )
-        return [recurrences.Recur(cell, self.x, y, plan.state_of(self), self.live, self.repeat, states, lanes=lanes)]
+        tape = whole(self.tape, lanes * cell.tape_size).split(lanes)
+        node = Unwind(cell=cell, tape=tape, dy=dy, live=self.live, dstates=dstates, dgates=dgates, repeat=self.repeat)
+        back.send(self.x, back.against_time(node, lanes))
+        back.collect(cell.totals, tape, whole(node.products, lanes * cell.dp_size).split(lanes))
 
 
 @dataclass(eq=False, kw_only=True)
 class Recall(Seeded):
     """What the `Remember` that names this value was given at the position before."""
 
-    op = "recall"
+    op, result_fields = "recall", ("out", "fresh", "dinitial")
 
     size: int
 
@@ -172,8 +212,11 @@ class Recall(Seeded):
         self.check_initial(self.size)
         return [self.size]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return []  # its loop does the work
+    def write(self, plan: "PlanWriter") -> None:
+        """Its loop does the work."""
+
+    def gradient(self, back: "Adjoint") -> None:
+        back.remember(back.memories[self.out], back.total_or_zeros(self.out))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -191,8 +234,18 @@ class Remember(Timed):
         require(self.live is None or self.live[1:] == (0, 1, 1, 1, True), "its mask does not fit")
         return []
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return []
+    def write(self, plan: "PlanWriter") -> None:
+        """Its loop does the work."""
+
+    @property
+    def has_memory(self) -> bool:
+        return True
+
+    def gradient(self, back: "Adjoint") -> None:
+        back.memories[self.memory.value], later = back.recall(back.makers[self.memory.value])
+        if live := self.live and self.live.spread(later.width):
+            back.send(self.memory, back.apply("drop", later, live))
+        back.send(self.update, back.apply("keep", later, live) if live else later)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -202,6 +255,7 @@ class Given(Stateful):
     op = "given"
 
     size: int
+    is_renewed: bool = False
 
     @property
     def state_size(self) -> int:
@@ -210,8 +264,11 @@ class Given(Stateful):
     def check(self) -> list[int]:
         return [self.size]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return [memories.Held(self.out, plan.state_of(self), self.size, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        plan.step(Kind.HELD, self.size, None, None, plan.rows(self.out), plan.state_of(self))
+
+    def gradient(self, back: "Adjoint") -> None:
+        """That of its result is one of the model's."""
 
 
 # What the timing pass puts in the place of bounds, windows, spreads, positions and folds.
@@ -224,12 +281,13 @@ class History(Seeded):
     A row of `pieces` is (frames ago, source, target, length).
     """
 
-    op = "history"
+    op, result_fields = "history", ("out", "fresh", "dinitial")
 
     x: View
     pieces: Array
     size: int  # of each slot of the result
     kept: int = 0
+    is_undone: bool = False  # it takes the gradient of such a result to that of its operand
 
     @property
     def state_size(self) -> int:
@@ -242,10 +300,17 @@ class History(Seeded):
     def check(self) -> list[int]:
         return [self.size]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        slots, state = (plan.slots[self.x.value], plan.slots[self.out]), plan.state_of(self)
-        frame = slots[0] * self.x.width
-        return [memories.History(self.x, self.out, self.pieces, frame, *slots, state, self.kept, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        plan.history(self)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d, rate = back.total(self.out), back.rate
+        if d is None:
+            d = back.dense(back.constant(np.zeros(self.size)))
+        back.rate = back.slots[self.x.value], False
+        node = History(x=d, pieces=self.pieces, size=self.x.width, kept=self.kept, is_undone=True)
+        back.send(self.x, back.against_time(node))
+        back.rate = rate
 
 
 @dataclass(eq=False, kw_only=True)
@@ -261,14 +326,17 @@ class Counter(Timed):
         return 2
 
     @staticmethod
-    def state_for(count: Array) -> Array:
-        return np.stack(np.divmod(count, memories.COUNTER_BASE), -1)
+    def state_for(count: Array | int) -> Array:
+        return np.array(divmod(count, int(Format.COUNTER_BASE))).T
 
     def check(self) -> list[int]:
         return [1]
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return [memories.Counter(self.out, self.change, plan.state_of(self), plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        plan.step(Kind.COUNTER, 1, None, None, plan.rows(self.out), plan.state_of(self), self.change)
+
+    def gradient(self, back: "Adjoint") -> None:
+        """A count depends on nothing."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -277,5 +345,10 @@ class LastFrame(OfVector):
 
     op = "last"
 
-    def steps(self, plan: "PlanWriter") -> list[Step]:
-        return [steps.Elementwise(self.x, None, self.out, IDENTITY.coded, plan.itemsize)]
+    def write(self, plan: "PlanWriter") -> None:
+        plan.step(Kind.ELEMENTWISE, self.x, None, plan.rows(self.out), IDENTITY)
+
+    def gradient(self, back: "Adjoint") -> None:
+        d, back.rate = back.total_or_zeros(self.out), (1, False)
+        frames_after = back.with_own_state(Counter(change=1, reverse=not self.reverse))
+        back.send(self.x, back.apply("drop", d, frames_after.spread(d.width)))

@@ -231,7 +231,7 @@ class _Resolver:
     def counter(self, kind: str, start: int, change: int, slots: int) -> View:
         """One that is at `start` in the first frame's first slot."""
         state = self.derived_state(kind, (2,), Counter.state_for(np.array(start - change * self.lead * slots)))
-        return self.add(Counter(change=change, state=(state,)), slots)
+        return self.add(Counter(change=change, state=(state,), is_renewed=change > 0), slots)
 
     def within(self, first: int | None, end: Length | None, delay: int, slots: int) -> View | None:
         """A value that is 0 before position `first` and from position `end` on, if any slot can be there."""

@@ -6,6 +6,7 @@ A graph holds these recipes and no weights, so it serves every set of weights wi
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,6 +38,13 @@ class Weight:
 Constant: TypeAlias = Weight | Array
 
 
+class Table(NamedTuple):
+    """A constant in a plan."""
+
+    constant: Any  # None where an optional one is absent
+    is_matrix: bool | None = False  # else it is flattened; None for integers
+
+
 def named(name: str, shape: Shape) -> Weight:
     return Weight("named", (), name, shape)
 
@@ -44,6 +52,8 @@ def named(name: str, shape: Shape) -> Weight:
 class Recipe(NamedTuple):
     shape: Callable[..., Shape]  # of the setting and the operands' shapes
     compute: Callable[..., Array]  # of the setting and the operands
+    # Of the setting, the result's gradient, the operands' shapes, a function that computes them, and which is meant.
+    pullback: Callable[..., Array | None]
 
 
 def _stand_in(shape: Shape) -> Array:
@@ -98,18 +108,67 @@ def _product_shape(_: None, a: Shape, b: Shape) -> Shape:
     return a[0], a[1], b[2]
 
 
+def _unbroadcast(d: Array, shape: Shape) -> Array:
+    padded = (1,) * (d.ndim - len(shape)) + shape
+    return d.sum(tuple(axis for axis, size in enumerate(padded) if size != d.shape[axis])).reshape(shape)  # type: ignore[no-any-return]
+
+
+def _untake(setting: tuple[int, range | Array], d: Array, shapes: list[Shape], *_: Any) -> Array:
+    gradient, (axis, indices) = np.zeros(shapes[0], d.dtype), setting
+    if isinstance(indices, range):
+        _take(setting, gradient)[...] = d
+    elif len(np.unique(indices)) == len(indices):
+        gradient[(slice(None),) * axis + (indices,)] = d
+    else:
+        np.add.at(gradient, (slice(None),) * axis + (indices,), d)  # type: ignore[arg-type]
+    return gradient
+
+
+def _unjoin(axis: int, d: Array, shapes: list[Shape], _: Any, index: int) -> Array:
+    start = sum(shape[axis] for shape in shapes[:index])
+    return _take((axis, range(start, start + shapes[index][axis])), d)
+
+
+def _unapply(formula: Formula, d: Array, shapes: list[Shape], operands: Callable[[], list[Array]], index: int) -> Any:
+    def apply(function: Formula | str, *arrays: Array) -> Array:
+        return (Formula(function) if isinstance(function, str) else function).compute(d.dtype, *arrays)
+
+    if len(shapes) == 1:
+        return formula.compute(d.dtype, *operands(), d, chain=True)
+    derivative = FUNCTIONS[formula.name].derivatives[index]
+    return derivative and _unbroadcast(d if formula.name == "add" else derivative(apply, d, *operands()), shapes[index])
+
+
 RECIPES = {
-    "reshape": Recipe(lambda new, old: _stand_in(old).reshape(new).shape, lambda shape, a: a.reshape(shape)),
-    "transpose": Recipe(lambda axes, old: _stand_in(old).transpose(axes).shape, lambda axes, a: a.transpose(axes)),
-    "broadcast": Recipe(
-        lambda new, old: np.broadcast_to(_stand_in(old), new).shape, lambda shape, a: np.broadcast_to(a, shape)
+    "reshape": Recipe(
+        lambda new, old: _stand_in(old).reshape(new).shape,
+        lambda shape, a: a.reshape(shape),
+        lambda _, d, shapes, *__: d.reshape(shapes[0]),
     ),
-    "take": Recipe(_taken_shape, _take),
-    "concatenate": Recipe(_joined_shape, lambda axis, *arrays: np.concatenate(arrays, axis)),
-    "apply": Recipe(_applied_shape, _apply),
-    "sum": Recipe(lambda axis, old: _with_axis(old, axis, 1), lambda axis, a: a.sum(axis, keepdims=True)),
+    "transpose": Recipe(
+        lambda axes, old: _stand_in(old).transpose(axes).shape,
+        lambda axes, a: a.transpose(axes),
+        lambda axes, d, *_: d.transpose(sorted(range(d.ndim), key=axes.__getitem__)),
+    ),
+    "broadcast": Recipe(
+        lambda new, old: np.broadcast_to(_stand_in(old), new).shape,
+        lambda shape, a: np.broadcast_to(a, shape),
+        lambda _, d, shapes, *__: _unbroadcast(d, shapes[0]),
+    ),
+    "take": Recipe(_taken_shape, _take, _untake),
+    "concatenate": Recipe(_joined_shape, lambda axis, *arrays: np.concatenate(arrays, axis), _unjoin),
+    "apply": Recipe(_applied_shape, _apply, _unapply),
+    "sum": Recipe(
+        lambda axis, old: _with_axis(old, axis, 1),
+        lambda axis, a: a.sum(axis, keepdims=True),
+        lambda _, d, shapes, *__: np.broadcast_to(d, shapes[0]).copy(),
+    ),
     # NumPy's matmul would start its BLAS's threads.
-    "matmul": Recipe(_product_shape, lambda _, a, b: np.einsum("gmk,gkn->gmn", a, b)),
+    "matmul": Recipe(
+        _product_shape,
+        lambda _, a, b: np.einsum("gmk,gkn->gmn", a, b),
+        lambda _, d, __, operands, k: np.einsum(("gmn,gkn->gmk", "gmn,gmk->gkn")[k], d, operands()[1 - k]),
+    ),
 }
 
 
@@ -124,7 +183,44 @@ def derive(step: str, setting: Any, *operands: Constant) -> Any:
     return Weight(step, operands, setting, shape)
 
 
+def part_of(constant: Constant, axis: int, start: int, stop: int) -> Constant:
+    """A slice. If it is one of the parts that were joined, it is that part itself, which can be read in place."""
+    if isinstance(constant, Weight) and constant.step == "concatenate" and constant.setting == axis:
+        end = 0
+        for part in constant.operands:
+            if (end, end := end + part.shape[axis]) == (start, stop):
+                return part
+    return derive("take", (axis, range(start, stop)), constant)  # type: ignore[no-any-return]
+
+
+def pull_back(recipes: list[Weight], gradients: dict[Weight, Array], weights: Mapping[str, Array]) -> dict[str, Array]:
+    """From the gradients of constants to those of the named weights. `recipes` stand after their operands."""
+    by_name: dict[Any, Array] = {}
+    for part in reversed(recipes):
+        if (d := gradients.pop(part, None)) is None:
+            continue
+        if not part.operands:
+            accumulate(by_name, part.setting, d)
+        shapes = [operand.shape for operand in part.operands]
+        for index, operand in enumerate(part.operands):
+            if isinstance(operand, Weight):
+                values = partial(_values, part.operands, weights, d.dtype)
+                if (gradient := RECIPES[part.step].pullback(part.setting, d, shapes, values, index)) is not None:
+                    accumulate(gradients, operand, gradient)
+    return by_name
+
+
+def accumulate(totals: dict[Any, Array], key: Any, term: Array) -> None:
+    totals[key] = totals[key] + term if key in totals else term
+
+
+def _values(constants: tuple[Constant, ...], weights: Mapping[str, Array], dtype: np.dtype[Any]) -> list[Array]:
+    return [evaluate(constant, weights, dtype) for constant in constants]
+
+
 def evaluate(constant: Constant, weights: Mapping[str, Array], dtype: np.dtype[Any]) -> Array:
+    if not (isinstance(constant, Weight) and constant.operands):
+        return _value(constant, weights, dtype, {})
     with np.errstate(all="ignore"):
         return _value(constant, weights, dtype, {})
 

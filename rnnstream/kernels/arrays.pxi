@@ -41,14 +41,15 @@ cdef void apply(
 
 
 cdef void chain(const Formula* formula, Rows x, Rows dy, Rows dx, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
-    """dx = dy * formula'(x)."""
+    """dx = dy * formula'(x), which is 0 wherever dy is."""
     cdef Py_ssize_t row, j, n
     cdef vec v
     for row in range(count):
         for j from 0 <= j < width by LANES:
             n = width - j
             v = get(row_of(x, row) + j, n)
-            put(row_of(dx, row) + j, get(row_of(dy, row) + j, n) * slope(formula, v, activate(formula, v)), n)
+            v = slope(formula, v, activate(formula, v))
+            put(row_of(dx, row) + j, evaluate(Function.TIMES, get(row_of(dy, row) + j, n), v, v), n)
 
 
 cdef inline vec accumulate(Reduction reduction, vec total, vec v) noexcept nogil:
@@ -71,11 +72,14 @@ cdef void reduce(
     cdef const real* source
     for row in range(count):
         source = row_of(a, row)
-        if width == 1 and not weights:
+        if width == 1:
             total = neutral
             for term from 0 <= term < terms by LANES:
                 n = min(terms - term, <Py_ssize_t>LANES)
-                total = accumulate(reduction, total, pick(first_lanes(n), get(source + term, n), neutral))
+                if weights:
+                    total = muladd(get(source + term, n), get(<const real*>weights + term, n), total)
+                else:
+                    total = accumulate(reduction, total, pick(first_lanes(n), get(source + term, n), neutral))
             row_of(out, row)[0] = across(total, largest) * <real>scale
             continue
         for j from 0 <= j < width by LANES:
@@ -101,15 +105,58 @@ cdef void copy(Rows source, Rows target, Py_ssize_t count, Py_ssize_t width) noe
         copy_run(row_of(source, row), row_of(target, row), width)
 
 
+cdef void transpose_rows(Rows source, Rows target, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
+    cdef Py_ssize_t row, column, i
+    cdef vec square[LANES]
+    for row from 0 <= row < rows by LANES:
+        for column from 0 <= column < columns by LANES:
+            for i in range(LANES):
+                square[i] = get(row_of(source, row + i) + column, columns - column) if row + i < rows else splat(0)
+            transpose(square)
+            for i in range(LANES):
+                if column + i < columns:
+                    put(row_of(target, column + i) + row, square[i], rows - row)
+
+
+cdef void blend_rows(const char* shares, Rows rows, Py_ssize_t count, char* out, Py_ssize_t width) noexcept nogil:
+    """out = shares @ rows, with nothing packed."""
+    cdef Py_ssize_t row, j, strip
+    cdef vec sums[4]
+    for j from 0 <= j < width by 4 * LANES:
+        for strip in range(4):
+            sums[strip] = splat(0)
+        for row in range(count):
+            for strip in range(4):
+                if j + strip * LANES < width:
+                    sums[strip] = muladd(
+                        splat((<const real*>shares)[row]),
+                        get(row_of(rows, row) + j + strip * LANES, width - j - strip * LANES), sums[strip],
+                    )
+        for strip in range(4):
+            if j + strip * LANES < width:
+                put(<real*>out + j + strip * LANES, sums[strip], width - j - strip * LANES)
+
+
+cdef inline void move_frame(const Moves* moves, const real* origin, real* result, const bint adds) noexcept nogil:
+    cdef Py_ssize_t i, j, length
+    cdef const int32_t* move
+    cdef vec v
+    for i in range(moves.n_runs):
+        move = moves.runs + 3 * i
+        length = move[2]
+        for j from 0 <= j < length by LANES:
+            v = get(origin + move[0] + j, length - j)
+            put(result + move[1] + j, v + get(result + move[1] + j, length - j) if adds else v, length - j)
+    for i in range(moves.n_singles):
+        move = moves.singles + 2 * i
+        result[move[1]] = result[move[1]] + origin[move[0]] if adds else origin[move[0]]
+
+
 cdef void rearrange(const Moves* moves, Rows source, Rows target, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t frame, i
-    cdef const int32_t* runs = moves.runs
-    cdef const int32_t* singles = moves.singles
-    cdef const real* origin
-    cdef real* result
+    cdef Py_ssize_t frame
+    cdef Moves own = moves[0]  # which no store can change
     for frame in range(count):
-        origin, result = row_of(source, frame), row_of(target, frame)
-        for i in range(moves.n_runs):
-            copy_run(origin + runs[3 * i], result + runs[3 * i + 1], runs[3 * i + 2])
-        for i in range(moves.n_singles):
-            result[singles[2 * i + 1]] = origin[singles[2 * i]]
+        if own.adds:
+            move_frame(&own, row_of(source, frame), row_of(target, frame), True)
+        else:
+            move_frame(&own, row_of(source, frame), row_of(target, frame), False)

@@ -1,10 +1,10 @@
-# One build of the kernels. setup.py compiles this file once per instruction set and precision.
-from cpython.pycapsule cimport PyCapsule_New
+# One build of the kernels. setup.py compiles this file once per instruction set and precision,
+# and renames `fill_table` each time.
 from libc.float cimport FLT_MIN
 from libc.math cimport INFINITY, NAN, atan2, cos, erf, erfc, fmod, pow, sin, sqrt
 from libc.stdint cimport int16_t, int32_t
 
-from rnnstream.kernels.table cimport (
+from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows,
     from_row, rows_at
 )
@@ -20,12 +20,13 @@ include "cells/gru.pxi"
 include "cells/sru.pxi"
 include "cells/rnn.pxi"
 
-cdef Kernels kernels = Kernels(
-    itemsize=sizeof(real), lanes=LANES,
-    pack=pack, product=product, multiply_adds=multiply_adds,
-    apply=apply, chain=chain, reduce=reduce, copy=copy, rearrange=rearrange,
-    lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,
-    lstm_backward=lstm_backward, gru_backward=gru_backward, gru_reset_backward=gru_reset_backward,
-    sru_backward=sru_backward, rnn_backward=rnn_backward,
-)
-table = PyCapsule_New(&kernels, NULL, NULL)
+
+cdef public void fill_table(void* table) noexcept nogil:
+    (<Kernels*>table)[0] = Kernels(
+        itemsize=sizeof(real), lanes=LANES,
+        pack=pack, product=product, multiply_adds=multiply_adds, blend_rows=blend_rows,
+        apply=apply, chain=chain, reduce=reduce, copy=copy, transpose=transpose_rows, rearrange=rearrange,
+        lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,
+        lstm_backward=lstm_backward, gru_backward=gru_backward, gru_reset_backward=gru_reset_backward,
+        sru_backward=sru_backward, rnn_backward=rnn_backward,
+    )

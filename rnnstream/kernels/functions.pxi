@@ -1,4 +1,4 @@
-# The elementwise functions, and the derivatives of those that a cell may use.
+# The elementwise functions, and the derivatives of those with one operand.
 
 cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
     """`a` and `b` are alpha and beta, or `a` is the second operand."""
@@ -46,6 +46,8 @@ cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
         return shortened(x, a, b)
     elif function == Function.SIGN:
         return pick(less(zero, magnitude(x)), with_sign_of(one, x), x)
+    elif function == Function.FINITE:
+        return pick(less(magnitude(x), splat(INFINITY)), x, zero)
     elif function == Function.EXPM1:
         return exponential(x, True)
     elif function == Function.LOG1P:
@@ -88,6 +90,8 @@ cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
         return pick(equal(a, zero), zero, x)
     elif function == Function.DROP:
         return pick(equal(a, zero), x, zero)
+    elif function == Function.TIMES:
+        return pick(equal(x, zero), zero, x * a)
     elif function == Function.ATAN2:
         return angle(x, a)
     elif function == Function.FMOD:
@@ -116,7 +120,7 @@ cdef inline vec tanh_slope(vec x, vec y) noexcept nogil:
 
 
 cdef vec slope(const Formula* formula, vec x, vec y) noexcept nogil:
-    """The derivative of an activation at x, where its value is y."""
+    """The derivative at x, where its value is y."""
     cdef Function function = formula.function
     cdef vec a = splat(formula.alpha), b = splat(formula.beta), zero = splat(0), one = splat(1)
     if function == Function.TANH:
@@ -148,6 +152,28 @@ cdef vec slope(const Formula* formula, vec x, vec y) noexcept nogil:
         return exact_sigmoid(x) * muladd(x, exact_sigmoid(-x), one)
     elif function == Function.SELU:
         return b * pick(less(zero, x), one, a * exponential(x, False))
-    elif function == Function.IDENTITY:
+    elif function in (Function.IDENTITY, Function.SHORTEN, Function.FINITE):
         return one
+    elif function == Function.SQRT:
+        return splat(0.5) / y
+    elif function == Function.ABS:
+        return evaluate(Function.SIGN, x, a, b)
+    elif function == Function.EXP:
+        return y
+    elif function == Function.EXPM1:
+        return exponential(x, False)
+    elif function == Function.LOG:
+        return one / x
+    elif function == Function.LOG1P:
+        return one / (one + x)
+    elif function == Function.SIN:
+        return sine(x, True)
+    elif function == Function.COS:
+        return -sine(x, False)
+    elif function == Function.ERF:
+        return splat(1.1283791670955126) * exponential(-x * x, False)
+    elif function == Function.CLIP:
+        return pick(equal(x, y), one, zero)
+    elif function in (Function.TRUNCATE, Function.FLOOR, Function.ROUND, Function.SIGN):
+        return zero
     return splat(NAN)

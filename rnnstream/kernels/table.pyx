@@ -1,49 +1,44 @@
 """Chooses the kernel build for this processor."""
 import os
-from importlib import import_module
-from importlib.util import find_spec
 
-from cpython.pycapsule cimport PyCapsule_GetPointer
 from cython cimport floating
+
+from rnnstream.kernels.structs cimport Formula, Function, Rows, no_rows, rows_at
+
+include "builds.pxi"
 
 
 def available():
     """Return the instruction sets that are built and that this processor has, best first."""
-    # "portable16" is the 16-lane code on any processor, which only test builds have.
-    supported = {"avx512vnni": has_vnni(), "avx512": has_avx512(), "avx2": has_avx2(), "baseline": 1, "portable16": 1}
-    return [name for name in supported if supported[name] and find_spec(f"{__package__}.{name}_float32")]
-
-
-def choose(request):
-    choices = available()
-    if request in ("", "blas"):
-        return choices[0]
-    if request not in choices:
-        raise ImportError(f"RNNSTREAM_KERNELS must be one of {[*choices, 'blas']} on this machine, got {request!r}.")
-    return request
+    return [name_of_build(build).decode() for build in range(N_BUILDS) if name_of_build(build)]
 
 
 REQUEST = os.environ.get("RNNSTREAM_KERNELS", "").lower()
-INSTRUCTION_SET = choose(REQUEST)
+if REQUEST not in ("", "blas", *available()):
+    raise ImportError(f"RNNSTREAM_KERNELS must be one of {[*available(), 'blas']} on this machine, got {REQUEST!r}.")
+cdef int build = chosen_build(REQUEST.encode())
+INSTRUCTION_SET = name_of_build(build).decode()
 BLAS_ONLY = REQUEST == "blas"
 
-cdef const Kernels* loaded[2]
+cdef Kernels tables[2]
+fill_float32(build, &tables[0])
+fill_float64(build, &tables[1])
 
 
-cdef const Kernels* kernels_for(Py_ssize_t itemsize) except NULL:
-    cdef bint double_precision = itemsize == 8
-    if not loaded[double_precision]:
-        name = INSTRUCTION_SET.removesuffix("vnni") if double_precision else INSTRUCTION_SET
-        build = import_module(f"{__package__}.{name}_float{8 * itemsize}")
-        loaded[double_precision] = <const Kernels*>PyCapsule_GetPointer(build.table, NULL)
-    return loaded[double_precision]
+cdef const Kernels* kernels_for(Py_ssize_t itemsize) noexcept nogil:
+    return &tables[itemsize == 8]
 
 
-def apply_in_place(Function function, double alpha, double beta, floating[::1] x, const floating[::1] second=None):
-    """x = function(x, second), for constants. They are not empty, and of one length."""
-    cdef Formula formula = Formula(function, alpha, beta)
+def apply_in_place(
+    int function, double alpha, double beta, floating[::1] x, const floating[::1] second=None, bint chain=False
+):
+    """x = function(x, second) or, with `chain`, second * function'(x). They are not empty, and of one length."""
+    cdef Formula formula = Formula(<Function>function, alpha, beta)
     cdef Rows first = rows_at(<char*>&x[0], 0), other = no_rows() if second is None else rows_at(<char*>&second[0], 0)
-    kernels_for(sizeof(floating)).apply(&formula, first, True, other, second is not None, first, 1, x.shape[0])
+    if chain:
+        kernels_for(sizeof(floating)).chain(&formula, first, other, first, 1, x.shape[0])
+    else:
+        kernels_for(sizeof(floating)).apply(&formula, first, True, other, second is not None, first, 1, x.shape[0])
 
 
 def multiply_adds(Py_ssize_t rounds):

@@ -3,15 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from rnnstream.common.arrays import Array
-from rnnstream.engine.steps import Chain, Elementwise
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.functions import FUNCTIONS, Formula
-from rnnstream.graph.node import View, whole
+from rnnstream.graph.node import View
 from rnnstream.layers.base import Layer, Signal
-from rnnstream.models.backprop import Frames, Pullback, Tape
 
 ACROSS_FEATURES = ("softmax", "log_softmax")
 # The default alpha and beta of each activation that has them.
@@ -46,26 +41,6 @@ def lower_activation(graph: Graph, formula: Formula, x: View) -> View:
     return x if formula.name == "identity" else graph.apply(formula, x)
 
 
-def record_activation(formula: Formula, frames: Frames, x: Array) -> tuple[Array, Pullback]:
-    if formula.name in ACROSS_FEATURES:
-        return _record_softmax(formula.name == "log_softmax", frames, x)
-    width, itemsize = x.shape[2], x.itemsize
-    (y,) = frames.sweep(Elementwise(whole(0, width), None, 1, formula.coded, itemsize), [x], [width])
-    chain = Chain(whole(0, width), whole(1, width), 2, formula.coded, itemsize)
-    return y, lambda tape, dy: frames.sweep(chain, [x, dy], [width])[0]
-
-
-def _record_softmax(logarithm: bool, frames: Frames, x: Array) -> tuple[Array, Pullback]:
-    y = frames.apply(lambda graph, view: graph.softmax(view, logarithm), x)
-    probabilities = np.exp(frames.live_rows(y)) if logarithm else frames.live_rows(y).copy()
-
-    def pullback(tape: Tape, dy: Array) -> Array:
-        d_log = frames.live_rows(dy) if logarithm else frames.live_rows(dy) * probabilities
-        return frames.spread(d_log - probabilities * d_log.sum(1, keepdims=True))
-
-    return y, pullback
-
-
 class Activation(Layer):
     """A function of each element, or a softmax over each frame.
 
@@ -91,9 +66,6 @@ class Activation(Layer):
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         return x._replace(view=lower_activation(graph, self._formula, x.view))
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        return record_activation(self._formula, frames, x)
 
     def __repr__(self) -> str:
         name, *parameters = self._formula

@@ -1,22 +1,18 @@
 """What all layers share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rnnstream.common.arrays import Array, Shape, as_count, as_exact, as_lengths, read_only
+from rnnstream.common.arrays import Array, Shape, as_count, as_exact, read_only
+from rnnstream.common.extras import require
 from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph.lengths import Length, T
 from rnnstream.graph.node import View
 from rnnstream.graph.weights import Weight, named
-from rnnstream.models.backprop import Frames, Pullback, Tape
-from rnnstream.models.binder import Binder
-from rnnstream.models.model import Gradients, Model, Result
-from rnnstream.models.state import State
-
-NO_MASK_GRADIENT = "vjp does not follow a mask computed from the data. Leave that layer out, and pass mask= instead."
+from rnnstream.models.model import Model
 
 
 class Signal(NamedTuple):
@@ -93,10 +89,6 @@ class Layer(Model):
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         """Add this layer's nodes to `graph`. `prefix` starts the names of its state and weights."""
 
-    @abstractmethod
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        """Run on (time, row, feature) frames, and return the output and the way back to the input's gradient."""
-
     def _label(self, prefix: str) -> str:
         return f"{type(self).__name__} {prefix[:-1]!r}" if prefix else type(self).__name__
 
@@ -143,6 +135,9 @@ class Layer(Model):
         arrays = self._named_weights()
         return {"layer": self._tree("", arrays)}, arrays
 
+    def to_torch(self) -> Any:
+        return require("rnnstream.integrations.torch.converted", "torch").Converted(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._arrays = {name: read_only(array) for name, array in self._arrays.items()}
@@ -150,53 +145,3 @@ class Layer(Model):
     def __repr__(self) -> str:
         sizes = [] if self._input_size is None else [f"{self._input_size} -> {self._output_size}"]
         return f"{type(self).__name__}({', '.join([*map(repr, self._children.values())] or sizes)})"
-
-    def vjp(
-        self,
-        x: Any,
-        state: Mapping[str, Any] | None = None,
-        max_ts_length: Any = None,
-        mask: Any = None,
-        layout: str | None = None,
-        threads: int = 1,
-    ) -> tuple[Result, Callable[..., Gradients]]:
-        if self._precision == "int16":
-            raise NotImplementedError('vjp needs float32 or float64. Train with_precision("float32").')
-        dtype, states = self.dtype, self._state_layout
-        binder = Binder(self._graph, dtype)
-        (source,), (target,) = binder.inputs, binder.outputs
-        call, (x,), _ = binder.arrange(x, layout, self._layout)
-        rows, lengths = call.batch, None if max_ts_length is None else as_lengths(max_ts_length, call.steps, call.rows)
-        mask = None if mask is None else call.mask(mask)
-        frames = Frames(call.steps, call.rows, dtype, lengths, mask, as_count("threads", threads))
-        tape = Tape(dict(states.unpack(states.pack(state, rows), True)))
-        # A copy, since the caller may reuse its buffer before the pullback runs.
-        x = np.array(call.view(source, x), dtype, order="C")
-        y, back = self._record(tape, frames, x, "")
-        y = call.restore(target, y)
-        weights = self._named_weights()
-
-        def as_state(arrays: dict[str, Array]) -> State:
-            return states.unpack(states.pack(arrays, call.rows), rows is not None)
-
-        def pullback(dy: Any, dstate: Mapping[str, Any] | None = None, *, input_gradient: bool = True) -> Gradients:
-            """Return the gradients of sum(dy * y) + sum(dstate * state). `dy` may be None for zeros.
-
-            Training rarely needs the gradient of `x`; `input_gradient=False` saves its product.
-            """
-            dy = as_exact("dy", np.zeros_like(y) if dy is None else dy, dtype, y.shape)
-            dy = call.view(target, dy)
-            lines = (
-                np.zeros((call.rows, states.size), dtype)
-                if dstate is None
-                else states.pack(dstate, rows, argument="dstate")
-            )
-            gradients = Tape(dict(states.unpack(lines, True)), unwanted=None if input_gradient else x)
-            dx = back(gradients, dy)
-            return Gradients(
-                call.restore(source, dx) if input_gradient and not self._takes_tokens else None,
-                State(as_state(gradients.state)),
-                {name: gradients.weights[name].reshape(array.shape) for name, array in weights.items()},
-            )
-
-        return Result(y, as_state(tape.state)), pullback

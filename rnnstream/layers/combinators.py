@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.common.arrays import FLOAT64, Array
+from rnnstream.common.arrays import FLOAT64
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.functions import Formula
 from rnnstream.graph.node import View
 from rnnstream.graph.temporal import Fold
-from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal
+from rnnstream.layers.base import Layer, Signal
 from rnnstream.layers.nested import Nested
-from rnnstream.models.backprop import Frames, Pullback, Tape
 from rnnstream.models.model import Model, check_precision
 
 MERGES = ("concat", "sum", "mul", "mean")
@@ -95,20 +94,6 @@ class Sequential(Container):
             x = layer._lower(graph, x, prefix + key)
         return x
 
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        pullbacks = []
-        for key, layer in self._children.items():
-            x, back = layer._record(tape, frames, x, prefix + key)
-            frames = frames.collapsed() if layer._collapses else frames
-            pullbacks.append(back)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            for back in reversed(pullbacks):
-                dy = back(tape, dy)
-            return dy
-
-        return x, pullback
-
 
 class Residual(Container):
     """x + layer(x). The layer's state and weights keep their names."""
@@ -123,10 +108,6 @@ class Residual(Container):
         _check_same_length(self, x, y)
         return x._replace(view=graph.apply("add", x.view, y.view))
 
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        y, back = self._children[""]._record(tape, frames, x, prefix)
-        return frames.combine("add", x, y), lambda tape, dy: frames.combine("add", dy, back(tape, dy))
-
 
 class Reverse(Container):
     """Runs a layer from each row's last live frame to its first. Outputs stay with their frames."""
@@ -136,9 +117,6 @@ class Reverse(Container):
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         return self._children[""]._lower(graph, x._replace(reverse=not x.reverse), prefix)._replace(reverse=x.reverse)
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        return self._children[""]._record(tape, frames.turned(), x, prefix)
 
 
 class Bidirectional(Container):
@@ -173,23 +151,6 @@ class Bidirectional(Container):
             graph.apply(Formula("affine", 0.5), y) if merge == "mean" else y
         )
 
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        a, back_a = self._children["forward."]._record(tape, frames, x, prefix + "forward.")
-        b, back_b = self._children["backward."]._record(tape, frames.turned(), x, prefix + "backward.")
-        merge, merged = self._options["merge"], frames.collapsed() if self._collapses else frames
-        y = np.concatenate([a, b], axis=2) if merge == "concat" else merged.combine(_operation(merge), a, b)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            if merge == "concat":
-                da, db = dy[..., : a.shape[2]], dy[..., a.shape[2] :]
-            elif merge == "mul":
-                da, db = merged.combine("mul", dy, b), merged.combine("mul", dy, a)
-            else:
-                da = db = dy / 2 if merge == "mean" else dy
-            return frames.combine("add", back_a(tape, da), back_b(tape, db))
-
-        return y / 2 if merge == "mean" else y, pullback
-
 
 def _check_same_length(layer: Layer, a: Signal, b: Signal) -> None:
     if a.length != b.length:
@@ -214,18 +175,6 @@ class Last(Layer):
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         last = Fold(x=x.view, reduction="last", reverse=x.reverse, length=x.sequence_length, name=self._label(prefix))
         return x._replace(view=graph.add(last.changed(**self._options)), live=None, length=None)
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        times, rows = np.nonzero(frames.live & (frames.positions == frames.live.sum(0) - 1))
-        y = np.zeros((1, *x.shape[1:]), x.dtype)
-        y[0, rows] = x[times, rows]
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            dx = np.zeros_like(x)
-            dx[times, rows] = dy[0, rows]
-            return dx
-
-        return y, pullback
 
 
 class Masking(Layer):
@@ -255,6 +204,3 @@ class Masking(Layer):
                 differs = graph.apply("min", differs, differs_from(float(np.float32(value))))
         live = graph.reduce_rows("largest", differs)
         return x._replace(view=graph.apply("keep", x.view, live.spread(x.view.width)), live=live)
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        raise NotImplementedError(NO_MASK_GRADIENT)

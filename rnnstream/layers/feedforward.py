@@ -6,18 +6,14 @@ import numpy as np
 
 from rnnstream.common.arrays import Array, as_count
 from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY
-from rnnstream.engine import memories, steps
-from rnnstream.engine.matrix import Matrix
 from rnnstream.graph.frame import Graph, StateArray
 from rnnstream.graph.functions import IDENTITY
-from rnnstream.graph.node import Part, View, whole
+from rnnstream.graph.node import Part
 from rnnstream.graph.stateless import Lookup, Product
 from rnnstream.graph.temporal import Bound, Window
-from rnnstream.graph.timing import pieces_of
-from rnnstream.graph.weights import Constant, derive
-from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation, record_activation
-from rnnstream.layers.base import NO_MASK_GRADIENT, Layer, Signal, uniform
-from rnnstream.models.backprop import Frames, Pullback, Tape
+from rnnstream.graph.weights import derive
+from rnnstream.layers.activation import ACROSS_FEATURES, as_formula, lower_activation
+from rnnstream.layers.base import Layer, Signal, uniform
 
 
 class Affine(Layer):
@@ -28,34 +24,12 @@ class Affine(Layer):
         self._input_size, self._output_size = self._keep("w", w, ndim=ndim).shape[-2:]
         self._keep_optional("bias", bias, self._arrays["w"].shape[-1:])
 
-    def _matrix(self) -> Array:
-        return self._arrays["w"].reshape(-1, self._arrays["w"].shape[-1])
-
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         act, w = self._options["act"], self._weight("w", prefix)
         w = w if w.ndim == 2 else derive("reshape", (-1, w.shape[-1]), w)
         fused, separate = (IDENTITY, act) if act.name in ACROSS_FEATURES else (act, IDENTITY)
         y = graph.add(Product(x=x.view, w=w, bias=self._optional_weight("bias", prefix), activation=fused))
         return x.with_view(lower_activation(graph, separate, y))
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        def multiply(rows: Array, w: Array, bias: Array | None) -> Array:
-            step = steps.Product(whole(0, len(w)), 1, (Matrix(w, bias, frames.form),), IDENTITY.coded)
-            return frames.sweep(step, [rows], [w.shape[1]])[0]
-
-        w = self._matrix()
-        y, through_activation = multiply(x, w, self._arrays.get("bias")), None
-        if self._options["act"] != IDENTITY:
-            y, through_activation = record_activation(self._options["act"], frames, y)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            dy = through_activation(tape, dy) if through_activation else dy
-            rows = frames.live_rows(dy)
-            tape.weights[prefix + "w"] = frames.outer_sum(frames.live_rows(x), rows)
-            tape.weights[prefix + "bias"] = rows.sum(0)
-            return multiply(dy, w.T, None)
-
-        return y, pullback
 
 
 class Dense(Affine):
@@ -113,29 +87,6 @@ class Conv1d(Affine):
         # As in Keras, a mask computed from the data ends at a convolution.
         return super()._lower(graph, x._replace(view=taps, live=None), prefix)
 
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        span, width, key = self._delays[0], x.shape[2], prefix + "x"
-        if not span:
-            return super()._record(tape, frames, x, prefix)
-        history = tape.state[key] = tape.state[key].copy()
-        pieces = pieces_of(-np.array(self._delays) * width, width, width)
-        step = memories.History(whole(0, width), 1, pieces, width, 1, 1, 0, span * width, x.itemsize)
-        (taps,) = frames.sweep(step, [x], [len(self._delays) * width], history.reshape(frames.rows, span * width))
-        y, through_product = super()._record(tape, frames, taps, prefix)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            dtaps = frames.live_rows(through_product(tape, dy))
-            # Each row's initial history, then its live frames.
-            line = np.zeros((frames.rows, span + frames.steps, width), frames.dtype)
-            line[np.arange(frames.rows)[:, None], frames.live.sum(0)[:, None] + np.arange(span)] = tape.state[key]
-            rows, places = np.nonzero(frames.live)[1], span + frames.positions[frames.live]
-            for tap, delay in enumerate(self._delays):
-                line[rows, places - delay] += dtaps[:, tap * width : (tap + 1) * width]
-            tape.state[key] = line[:, :span]
-            return frames.spread(line[rows, places])
-
-        return y, pullback
-
 
 class Embedding(Layer):
     """Looks each token up in the rows of `w`. A frame is one whole number.
@@ -157,23 +108,11 @@ class Embedding(Layer):
         """`input_size` is the number of tokens."""
         return cls(np.random.default_rng(seed).standard_normal((input_size, output_size)), **options)
 
-    def _look_up(self, graph: Graph, x: View, table: Constant, prefix: str) -> View:
-        return graph.add(Lookup(x=x, table=graph.add_constant(table), width=table.shape[1], name=self._label(prefix)))
-
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
         live = x.view if self._options["mask_zero"] else None
-        return x._replace(live=live).with_view(self._look_up(graph, x.view, self._weight("w", prefix), prefix))
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        if self._options["mask_zero"]:
-            raise NotImplementedError(NO_MASK_GRADIENT)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            gradient = tape.weights[prefix + "w"] = np.zeros_like(self._arrays["w"])
-            np.add.at(gradient, frames.live_rows(x)[:, 0].astype(np.intp), frames.live_rows(dy))
-            return np.zeros_like(x)
-
-        return frames.apply(lambda graph, view: self._look_up(graph, view, self._arrays["w"], prefix), x), pullback
+        table = graph.add_constant(self._weight("w", prefix))
+        lookup = Lookup(x=x.view, table=table, width=self._arrays["w"].shape[1], name=self._label(prefix))
+        return x._replace(live=live).with_view(graph.add(lookup))
 
     def __repr__(self) -> str:
         return f"Embedding({len(self._arrays['w'])} tokens -> {self._output_size})"
@@ -192,24 +131,12 @@ class Scale(Layer):
         rng = np.random.default_rng(seed)
         return cls(1 + uniform(rng, input_size, input_size), uniform(rng, input_size, input_size), **options)
 
-    def _scale(self, graph: Graph, x: View, gain: Constant, bias: Constant | None) -> View:
-        y = graph.apply("mul", x, graph.add_constant(gain))
-        return y if bias is None else graph.apply("add", y, graph.add_constant(bias))
-
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        return x.with_view(
-            self._scale(graph, x.view, self._weight("gain", prefix), self._optional_weight("bias", prefix))
+        y, bias = (
+            graph.apply("mul", x.view, graph.add_constant(self._weight("gain", prefix))),
+            self._optional_weight("bias", prefix),
         )
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        def pullback(tape: Tape, dy: Array) -> Array:
-            rows = frames.live_rows(dy)
-            tape.weights.update({prefix + "gain": (rows * frames.live_rows(x)).sum(0), prefix + "bias": rows.sum(0)})
-            return frames.spread(rows * self._arrays["gain"])
-
-        return frames.apply(
-            lambda graph, view: self._scale(graph, view, self._arrays["gain"], self._arrays.get("bias")), x
-        ), pullback
+        return x.with_view(y if bias is None else graph.apply("add", y, graph.add_constant(bias)))
 
 
 def batch_norm(gain: Any, bias: Any, mean: Array, variance: Array, epsilon: float) -> Scale:
@@ -228,19 +155,5 @@ class LayerNorm(Scale):
         super().__init__(gain, bias, dtype=dtype, layout=layout)
         self._options["eps"] = float(eps)
 
-    def _standardise(self, graph: Graph, x: View) -> View:
-        return graph.standardise(x, self._options["eps"])
-
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:
-        return super()._lower(graph, x._replace(view=self._standardise(graph, x.view)), prefix)
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        standard = frames.apply(self._standardise, x)
-        y, through_scale = super()._record(tape, frames, standard, prefix)
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            d, rows = frames.live_rows(through_scale(tape, dy)), frames.live_rows(standard)
-            d -= d.mean(1, keepdims=True) + rows * (d * rows).mean(1, keepdims=True)
-            return frames.spread(d / np.sqrt(frames.live_rows(x).var(1, keepdims=True) + self._options["eps"]))
-
-        return y, pullback
+        return super()._lower(graph, x._replace(view=graph.standardise(x.view, self._options["eps"])), prefix)

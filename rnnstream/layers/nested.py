@@ -9,7 +9,6 @@ from rnnstream.graph.frame import Graph
 from rnnstream.graph.lengths import T
 from rnnstream.graph.node import Timed
 from rnnstream.layers.base import Layer, Signal
-from rnnstream.models.backprop import Frames, Pullback, Tape
 from rnnstream.models.model import Model
 
 
@@ -41,9 +40,6 @@ class Nested(Layer):
             raise ValueError(f"{self!r} takes frames of shape {tuple(wanted)}, but gets {tuple(given)}.")
         ((y, length),) = graph.include(self._inner, [x.view], prefix, x.length or T, x.reverse)
         return x._replace(view=y, length=x.length and length, shape=self._inner.outputs[0].features)
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        raise NotImplementedError("vjp needs a model made of layers; an imported graph only runs forward.")
 
     def _tree(self, prefix: str, arrays: dict[str, Array]) -> dict[str, Any]:
         description, more = storage.describe(self._inner, prefix)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from rnnstream.common.arrays import Array, Shape, as_exact
+from rnnstream.common.arrays import Shape, as_exact
 from rnnstream.graph import cells
 from rnnstream.graph.frame import Graph, StateArray
 from rnnstream.graph.node import Part
@@ -13,7 +13,6 @@ from rnnstream.graph.temporal import Recur
 from rnnstream.graph.weights import Constant, derive
 from rnnstream.layers.activation import ACROSS_FEATURES, as_formula
 from rnnstream.layers.base import Layer, Signal, uniform
-from rnnstream.models.backprop import Frames, Pullback, Tape, as_is, record, unwind
 
 ACTIVATION_ROLES = {"gate_act": cells.SIGMOID, "act": cells.TANH, "out_act": cells.TANH}
 
@@ -90,29 +89,6 @@ class Recurrent(Layer):
         node.state, node.length = tuple(Part(prefix + name) for name in cell.state), x.sequence_length
         node.name = self._label(prefix)
         return x.with_view(graph.add(node))
-
-    def _record(self, tape: Tape, frames: Frames, x: Array, prefix: str) -> tuple[Array, Pullback]:
-        declared = self._cell(self._arrays)
-        names = [prefix + name for name in self._state_shapes()]
-
-        def join(tape: Tape) -> Array:
-            """Return the cell's state as one array, of which the tape's entries become views."""
-            lines = np.concatenate([tape.state[name] for name in names], axis=1)
-            tape.state.update(zip(names, (lines[:, : self._units], lines[:, self._units :]), strict=False))
-            return lines
-
-        y, cell_tape = record(declared.build(as_is, frames.form), frames, x, join(tape))
-
-        def pullback(tape: Tape, dy: Array) -> Array:
-            cell = declared.build(as_is, frames.form, backward=True)
-            wants_dx = x is not tape.unwanted
-            dx, gradients = unwind(
-                declared.kind, cell, declared.weights, frames, x, cell_tape, dy, join(tape), wants_dx=wants_dx
-            )
-            tape.weights.update({prefix + name: gradients[name] for name in self._arrays})
-            return dx
-
-        return y, pullback
 
 
 class LSTM(Recurrent):

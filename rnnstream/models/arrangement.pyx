@@ -6,7 +6,7 @@ from rnnstream.common.arrays import as_mask, check_layout, time_first
 cimport cython
 cimport numpy as cnp
 
-from rnnstream.engine.sequence cimport Sequence
+from rnnstream.engine.core.sequence cimport Sequence
 from rnnstream.models.frames cimport LAST_AXIS, NO_AXIS
 
 cnp.import_array()
@@ -98,12 +98,12 @@ cdef class Arrangement:
             return np.moveaxis(frames[0], 0, batch) if batch else frames[0]
         return frames if (time, batch) == (0, 1) else np.moveaxis(frames, (0, 1), (time, batch))
 
-    def mask(self, mask):
+    def mask(self, mask, str name="mask"):
         """As the driver takes it."""
         if self.batch is None:
-            mask = as_mask(mask, (self.steps,))[:, None]
+            mask = as_mask(mask, (self.steps,), name)[:, None]
         elif 0 <= self.axes.time < self.axes.batch:
-            mask = as_mask(mask, (self.steps, self.rows))
+            mask = as_mask(mask, (self.steps, self.rows), name)
         else:
-            mask = as_mask(mask, (self.rows, self.steps)).T
+            mask = as_mask(mask, (self.rows, self.steps), name).T
         return np.ascontiguousarray(mask).view(np.uint8)

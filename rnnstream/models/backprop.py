@@ -1,192 +1,152 @@
-"""Runs single steps over whole sequences, and cells forward and back. Training and `ops` build on it."""
+"""`vjp`: a caller's arrays to a recording, and its gradients back to the caller's shapes."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rnnstream.common.arrays import Array
-from rnnstream.engine.cells import Cell
-from rnnstream.engine.plan import plan_of_step
-from rnnstream.engine.recurrences import Recur, Unwind
-from rnnstream.engine.steps import Elementwise, Step
-from rnnstream.graph.frame import Graph, Port
-from rnnstream.graph.functions import Formula
-from rnnstream.graph.node import View, whole
-from rnnstream.graph.plan import PlanWriter
-from rnnstream.graph.program import Program
+from rnnstream.common.arrays import Array, Shape, as_exact, as_lengths, by_name
+from rnnstream.graph.frame import Port
+from rnnstream.graph.weights import Weight, accumulate
+from rnnstream.models import padded
+from rnnstream.models.arrangement import Arrangement
+from rnnstream.models.binder import Binder
+from rnnstream.models.recording import Frames, by_weight, record, unwind
+from rnnstream.models.state import State, as_rows
 
-# From this many steps on, packing a cell's matrices once beats reading them in place at each step.
-FEWEST_STEPS_TO_PACK = 6
+if TYPE_CHECKING:
+    from rnnstream.models.model import Model
 
 
-@dataclass
-class Tape:
-    """What passes between layers beside the frames: state going forward, or gradients going back."""
-
-    state: dict[str, Array]
-    weights: dict[str, Array] = field(default_factory=dict)
-    unwanted: Array | None = None  # an input whose gradient nobody will read
+class Gradients(NamedTuple):
+    x: Any  # shaped like x, and so a dict for several inputs; None for tokens, or if it was not asked for
+    state: State
+    weights: dict[str, Array]
 
 
-Pullback: TypeAlias = Callable[[Tape, Array], Array]
+def numbered(shape: Shape) -> Array:
+    """Code that only moves elements, and fills gaps with zeros, shows on these where each one goes."""
+    return np.arange(1.0, math.prod(shape) + 1).reshape(shape)
 
 
-@dataclass
-class Frames:
-    """Which frames of a call's (time, row, feature) arrays are live, and their order.
-
-    Frames that are not live may hold anything on the way in, and are zero on the way out.
-    """
-
-    steps: int
-    rows: int
-    dtype: np.dtype[Any]
-    lengths: Array | None = None
-    mask: Array | None = None
-    threads: int = 1
-    reverse: bool = False
-
-    @property
-    def form(self) -> str:
-        """How to hold a matrix that serves this call alone."""
-        return "packed" if self.steps >= FEWEST_STEPS_TO_PACK else "plain"
-
-    @property
-    def ragged(self) -> bool:
-        return self.lengths is not None or self.mask is not None
-
-    @cached_property
-    def live(self) -> Array:
-        live = np.ones((self.steps, self.rows), bool) if self.mask is None else self.mask.astype(bool)
-        return live if self.lengths is None else live & (np.arange(self.steps)[:, None] < self.lengths)
-
-    @cached_property
-    def positions(self) -> Array:
-        """How many of its row's live frames come before each frame, in this direction."""
-        way = -1 if self.reverse else 1
-        return np.asarray(np.cumsum(self.live[::way], axis=0)[::way] - self.live)
-
-    def turned(self) -> "Frames":
-        return replace(self, reverse=not self.reverse)
-
-    def collapsed(self) -> "Frames":
-        return replace(self, steps=1, lengths=None, mask=None)
-
-    def live_rows(self, array: Array) -> Array:
-        """The live frames as the contiguous rows of a matrix."""
-        rows = array[self.live] if self.ragged else array.reshape(self.steps * self.rows, array.shape[2])
-        return rows if rows.strides[1] == rows.itemsize and rows.strides[0] > 0 else rows.copy()
-
-    def spread(self, rows: Array) -> Array:
-        """The inverse of `live_rows`."""
-        if not self.ragged:
-            return rows.reshape(self.steps, self.rows, rows.shape[1])
-        array = np.zeros((self.steps, self.rows, rows.shape[1]), self.dtype)
-        array[self.live] = rows
-        return array
-
-    def outer_sum(self, a: Array, b: Array, out: Array | None = None) -> Array:
-        """a.T @ b for two results of `live_rows`."""
-        from rnnstream.engine.blas import outer_sum
-
-        out = np.empty((a.shape[1], b.shape[1]), self.dtype) if out is None else out
-        outer_sum(a, b, out, self.threads)
-        return out
-
-    def sweep(
-        self, step: Step, inputs: list[Array], outputs: Sequence[int | Array], state: Array | None = None
-    ) -> list[Array]:
-        """Run a step whose values are `inputs`, then `outputs`: arrays to fill, or the widths of new ones."""
-        results = [np.empty((self.steps, self.rows, o), self.dtype) if isinstance(o, int) else o for o in outputs]
-        state = np.empty((self.rows, 0), self.dtype) if state is None else state
-        sizes = [[array.shape[2] for array in arrays] for arrays in (inputs, results)]
-        plan = plan_of_step(step, sizes[0], sizes[1], state.shape[1], self.reverse)
-        plan.run(inputs + results, state, self.steps, self.lengths, self.mask, self.threads)
-        return results
-
-    def combine(self, operation: str, a: Array, b: Array) -> Array:
-        width = a.shape[2]
-        step = Elementwise(whole(0, width), whole(1, width), 2, Formula(operation).coded, self.dtype.itemsize)
-        return self.sweep(step, [a, b], [width])[0]
-
-    def apply(self, lower: Callable[[Graph, View], View], x: Array) -> Array:
-        """Run the stateless nodes that `lower` adds to a graph."""
-        graph = Graph()
-        source = graph.add_value(x.shape[2])
-        result = lower(graph, source)
-        graph.inputs, graph.outputs = [Port("x", source.value, ())], [Port("y", result.value, ())]
-        y, state = np.empty((self.steps, self.rows, result.width), self.dtype), np.empty((self.rows, 0), self.dtype)
-        plan = PlanWriter(Program(graph).schedule(self.dtype.itemsize, False), {}, self.dtype.name).plan()
-        plan.run([x, y], state, self.steps, self.lengths, self.mask, self.threads)
-        return y
+def moved_back(d: Array, moved: Array, shape: Shape) -> Array:
+    """The gradient before such code, from `d` after it. `moved` is what it made of `numbered(shape)`."""
+    totals = np.bincount(np.broadcast_to(moved, d.shape).astype(np.intp).ravel(), d.ravel(), math.prod(shape) + 1)
+    return totals[1:].astype(d.dtype).reshape(shape)
 
 
-def as_is(array: Array | None) -> Array | None:
-    return array
+def read_dy(dy: Any, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> list[Array]:
+    """An output that is None, or left out, has zeros."""
+    names = list(shapes)
+    if dy is None or isinstance(dy, Mapping):
+        dy = dict.fromkeys(names) | dict(dy or {})
+    return [
+        np.zeros(shapes[name], dtype)
+        if d is None
+        else as_exact(f"dy[{name!r}]" if names[1:] else "dy", d, dtype, shapes[name])
+        for name, d in zip(names, by_name("dy", dy, names), strict=True)
+    ]
 
 
-def advance(
-    cell: Cell, frames: Frames, x: Array, state: Array, out: Array | None = None, gates: bool = False
-) -> list[Array]:
-    """Run a cell, updating `state` in place. Return its output, in `out` if given, and its gates if asked."""
-    outputs = [cell.output_size if out is None else out, *[cell.gates_size] * gates]
-    return frames.sweep(Recur(cell, 0, 1, 0, gates=2 if gates else None), [x], outputs, state)
+def given_gradient(port: Port, d: Array, shape: Shape, batch: int | None) -> Array:
+    return moved_back(d.reshape(len(d), -1), as_rows(port, numbered(shape), batch), shape)
 
 
-class Recording(NamedTuple):
-    y: Array
-    tape: Array
+def one_or_all(arrays: dict[str, Any]) -> Any:
+    return arrays if len(arrays) > 1 else next(iter(arrays.values()))
 
 
-def record(cell: Cell, frames: Frames, x: Array, state: Array) -> Recording:
-    """Run a cell, updating `state` in place, and keep what `unwind` needs."""
-    step = Recur(cell, 0, 1, 0, tape=2)
-    return Recording(*frames.sweep(step, [x], [cell.output_size, cell.state_size + cell.tape_size], state))
+class Pullback:
+    """It holds the tape, and may be called any number of times."""
+
+    def __init__(
+        self, model: "Model", binder: Binder, where: Arrangement, given: Mapping[str, Any], state: Any
+    ) -> None:
+        self._model, self._binder, self._where, self._weights = model, binder, where, model._named_weights()
+        self._given_shapes = {name: np.shape(value) for name, value in given.items()}
+        self._own_keys = tuple(state or ())
+        self._shapes: dict[str, Shape] = {}  # of the outputs
+        self._call: padded.Call | None = None
+
+    def _run(self, inputs: list[Array], lines: Array, frames: Frames) -> list[Array]:
+        self._frames = frames
+        outputs, self._tape = record(self._model._program, self._weights, inputs, lines, frames)
+        self._buffers = [y.shape for y in outputs]
+        return outputs
+
+    def __call__(self, dy: Any, dstate: Mapping[str, Any] | None = None, *, input_gradient: bool = True) -> Gradients:
+        """Return the gradients of sum(dy * y) + sum(dstate * state). `dy` may be None for zeros.
+
+        Training rarely needs the gradient of `x`; `input_gradient=False` saves its product.
+        """
+        model, where, call, binder = self._model, self._where, self._call, self._binder
+        program, states = model._program, model._state_layout
+        dys = zip(binder.outputs, read_dy(dy, self._shapes, model.dtype), self._buffers, strict=True)
+        dlines = states.pack_gradient(dstate, where.batch)
+        if call is None:
+            buffers = [where.view(frame, d) for frame, d, _ in dys]
+        else:
+            dlines[padded.has_ended(program, call)[:, None] & states.derived] = 0
+            buffers = [
+                moved_back(d, padded.output(program, frame, numbered(shape), call), shape) for frame, d, shape in dys
+            ]
+        dxs, dlines, stopped, constants = unwind(
+            program, self._weights, self._tape, buffers, dlines, self._frames, input_gradient
+        )
+        if program.timing.lead or program.state.learnt:
+            dline = dlines.sum(0, keepdims=True) * ~states.marked(self._own_keys)
+            self._through_initial_state(dline if stopped is None else dline + stopped.sum(0), constants)
+        dx: dict[str, Any] = {}
+        for frame, d in zip(binder.inputs, dxs, strict=False):
+            d = padded.unpadded(frame.port, d, call) if call and d is not None else d
+            dx[frame.port.name] = None if d is None else where.restore(frame, d)
+        for port, d in zip(program.graph.given, dxs[len(dx) :], strict=True):
+            dx[port.name] = (
+                None if d is None else given_gradient(port, d[0], self._given_shapes[port.name], where.batch)
+            )
+        dstate = states.unpack_gradient(dlines, where.batch is not None)
+        return Gradients(
+            one_or_all(dx) if input_gradient else None, dstate, by_weight(program, self._weights, constants)
+        )
+
+    def _through_initial_state(self, dline: Array, constants: dict[Weight, Array]) -> None:
+        """It may be a weight, or what the weights make of the padding before the first step."""
+        program, states = self._model._program, self._model._state_layout
+        if program.timing.lead:
+            frames, lines = Frames(program.timing.lead), states.before_lead.copy()
+            zeros = [padded.buffer(program.timing, port, frames.steps, lines) for port in program.timing.graph.inputs]
+            outputs, tape = record(program, self._weights, zeros, lines, frames)
+            _, dline, _, more = unwind(
+                program, self._weights, tape, list(map(np.zeros_like, outputs)), dline, frames, False
+            )
+            for constant, gradient in more.items():
+                accumulate(constants, constant, gradient)
+        arrays = states.unpack_gradient(dline, False)
+        for name, constant in program.state.learnt.items():
+            accumulate(constants, constant, arrays[name])
 
 
-def unwind(
-    kind: str,
-    cell: Cell,
-    weights: Mapping[str, Any],
-    frames: Frames,
-    x: Array,
-    tape: Array,
-    dy: Array,
-    dstate: Array,
-    dgates: Array | None = None,
-    wants_dx: bool = True,
-) -> tuple[Array, dict[str, Array]]:
-    """Return the gradients of `x` and of the cell's weights, and update `dstate` in place.
-
-    `cell` is built with `backward=True`. `weights` only tells which optional ones it has.
-    The gradient "w" is "w_x" on top of "w_h". Without `wants_dx`, that of `x` is left unfinished.
-    """
-    inputs = [tape, dy] if dgates is None else [tape, dy, dgates]
-    step = Unwind(cell, 0, 1, None if dgates is None else 2, len(inputs), len(inputs) + 1, wants_dx)
-    dp, dx = frames.turned().sweep(step, inputs, [cell.dp_size, cell.input_size], dstate)
-    dp, last = frames.live_rows(dp), frames.live_rows(tape[..., : cell.state_size])
-    units, y_last = cell.units, last[:, cell.state_size - cell.output_size :]
-    gates, extra = dp[:, : cell.product_size], dp[:, cell.product_size :]
-    dw = np.empty((cell.input_size + cell.output_size * (kind != "sru"), cell.product_size), frames.dtype)
-    dw_x, dw_h = dw[: cell.input_size], dw[cell.input_size :]
-    gradients = {"w": dw, "w_x": frames.outer_sum(frames.live_rows(x), gates, dw_x), "w_h": dw_h, "bias": gates.sum(0)}
-    if kind == "sru":
-        gradients["bias"] = gradients["bias"][units:]
-    elif kind == "gru":
-        d_candidate = extra if cell.reset_after else gates[:, 2 * units :]
-        frames.outer_sum(y_last, gates[:, : 2 * units], dw_h[:, : 2 * units])
-        frames.outer_sum(y_last if cell.reset_after else extra, d_candidate, dw_h[:, 2 * units :])
-        if "candidate_bias" in weights:
-            gradients["candidate_bias"] = d_candidate.sum(0)
+def vjp(
+    model: "Model", x: Any, state: Any, max_ts_length: Any, mask: Any, layout: str | None, threads: int, resets: Any
+) -> tuple[Any, State, Callable[..., Gradients]]:
+    program, states = model._program, model._state_layout
+    if (binder := program.shared.get(model.dtype)) is None:
+        binder = program.shared[model.dtype] = Binder(program.graph, model.dtype)
+    if program.has_one_frame_for_each_step:
+        where, arrays, given = binder.arrange(x, layout, model._layout)
+        pullback, lines = Pullback(model, binder, where, given, state), states.pack(state, where.batch, given)
+        lengths = None if max_ts_length is None else as_lengths(max_ts_length, where.steps, where.rows)
+        # Copies, since the caller may reuse its buffers before the pullback runs.
+        mask = None if mask is None else where.mask(mask).copy()
+        resets = None if resets is None else states.frames_with_resets(where.mask(resets, "resets")).copy()
+        inputs = [where.view(frame, array, where.steps) for frame, array in zip(binder.inputs, arrays, strict=True)]
+        outputs = pullback._run(inputs, lines, Frames(where.steps, lengths, mask, resets, states.initial, threads))
+        y = {frame.port.name: where.restore(frame, ys) for frame, ys in zip(binder.outputs, outputs, strict=True)}
     else:
-        frames.outer_sum(y_last, gates, dw_h)
-    if "peepholes" in weights:
-        d_i, d_f, _, d_o = np.split(gates, 4, axis=1)
-        pairs = [(d_i, last[:, :units]), (d_f, last[:, :units]), (d_o, extra[:, :units])]
-        gradients["peepholes"] = np.concatenate([np.einsum("fu,fu->u", *pair) for pair in pairs])
-    if "projection" in weights:
-        gradients["projection"] = frames.outer_sum(extra[:, units : 2 * units], extra[:, 2 * units :])
-    return dx, gradients
+        call = padded.read_call(binder, x, max_ts_length, mask, layout, model._layout, resets)
+        where, lines = call.where, states.pack(state, call.where.batch, call.given)
+        pullback = Pullback(model, binder, where, call.given, state)
+        y, pullback._call = padded.run(program, binder, states, call, lines, threads, pullback._run), call
+    pullback._shapes = {name: array.shape for name, array in y.items()}
+    return one_or_all(y), states.unpack(lines, where.batch is not None), pullback

@@ -1,7 +1,7 @@
 cimport numpy as cnp
 
 from rnnstream.engine.plan cimport Plan
-from rnnstream.engine.sequence cimport Call, Sequence
+from rnnstream.engine.core.sequence cimport Call, Sequence
 from rnnstream.models.frames cimport Frame
 
 
@@ -22,7 +22,7 @@ cdef class Binder:
     cdef cnp.ndarray read(self, Frame frame, x, Sequence* sequence, Py_ssize_t* steps, Py_ssize_t rows)
     cdef cnp.ndarray output(self, Frame frame, out, Sequence* sequence, Py_ssize_t steps, Py_ssize_t rows)
     cdef object advance(
-        self, Call* call, x, out, Py_ssize_t steps, Py_ssize_t rows, max_ts_length, mask, Py_ssize_t threads
+        self, Call* call, x, out, Py_ssize_t steps, Py_ssize_t rows, max_ts_length, mask, resets, Py_ssize_t threads
     )
     cdef list advance_chunks(self, Call* call, list chunks, Py_ssize_t rows, Py_ssize_t threads)
     cdef tuple limit(self, Call* call, bint batched, max_ts_length, mask)

@@ -31,6 +31,7 @@ class Binder:
         state: Mapping[str, Any] | None,
         max_ts_length: Any,
         mask: Any,
+        resets: Any,
         layout: str | None,
         default_layout: str,
         threads: int,

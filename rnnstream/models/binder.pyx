@@ -4,10 +4,10 @@ import numpy as np
 from rnnstream.common.arrays import as_lengths, as_mask, by_name
 
 cimport cython
-from libc.stdint cimport uint8_t
 
-from rnnstream.engine.plan cimport MOST_SEQUENCES
-from rnnstream.engine.sequence cimport Element, strided
+from rnnstream.engine.plan cimport MOST_SEQUENCES, flags_of
+from rnnstream.engine.core.sequence cimport Element, new_call, strided
+from rnnstream.kernels.structs cimport rows_at
 from rnnstream.models.arrangement cimport Arrangement, arrange
 from rnnstream.models.frames cimport NO_AXIS, Axes
 
@@ -45,6 +45,8 @@ cdef class Binder:
     """One for each plan. Without a plan it can only `arrange`. `slots` are those of each value, for a stream."""
 
     def __init__(self, graph, dtype, Plan plan=None, layout=None, list slots=None):
+        if len(graph.inputs + graph.outputs) > MOST_SEQUENCES:
+            raise ValueError(f"It has {len(graph.inputs + graph.outputs)} ports; the limit is {<int>MOST_SEQUENCES}.")
         self.plan, self.layout, self.dtype = plan, layout, dtype
         self.input_ports = [port.name for port in graph.inputs]
         self.output_ports = [port.name for port in graph.outputs]
@@ -61,7 +63,7 @@ cdef class Binder:
         given = dict(zip(self.given_ports, arrays[len(self.inputs):]))
         return arrange(self.inputs[0], arrays[0], layout, default_layout), arrays[:len(self.inputs)], given
 
-    def run(self, x, state, max_ts_length, mask, layout, str default_layout, Py_ssize_t threads):
+    def run(self, x, state, max_ts_length, mask, resets, layout, str default_layout, Py_ssize_t threads):
         """For a plan with one frame for each step. Return the outputs, the final lines, and whether it was a batch."""
         cdef Sequence sequences[MOST_SEQUENCES]
         cdef Arrangement where
@@ -82,14 +84,15 @@ cdef class Binder:
             frame.write(None, where.axes_of(frame), where.steps, where.rows, True, &sequences[index])
             for index, frame in enumerate(self.outputs, len(arrays))
         ]
-        lines = self.layout.pack(state, where.batch, given)
+        cdef cnp.ndarray lines = self.layout.pack(state, where.batch, given)
         lengths = None if max_ts_length is None else as_lengths(max_ts_length, where.steps, where.rows)
         mask = None if mask is None else where.mask(mask)
-        self.plan.run_bound(
-            sequences, len(arrays) + len(results), lines, where.steps,
-            NULL if lengths is None else <Py_ssize_t*>cnp.PyArray_DATA(lengths),
-            NULL if mask is None else <uint8_t*>cnp.PyArray_DATA(mask), threads,
-        )
+        cdef Call call = new_call(where.steps, where.rows, sequences, rows_at(lines.data, lines.strides[0]))
+        call.lengths, call.mask = <const Py_ssize_t*>flags_of(lengths), flags_of(mask)
+        if resets is not None:
+            resets = self.layout.frames_with_resets(where.mask(resets, "resets"))
+            call.resets, call.initial = flags_of(resets), cnp.PyArray_BYTES(self.layout.initial)
+        self.plan.run_bound(&call, threads)
         y = results[0] if len(results) == 1 else dict(zip(self.output_ports, results))
         return y, lines, where.batch is not None
 
@@ -122,7 +125,7 @@ cdef class Binder:
         return frame.write(out, axes, steps, rows, False, sequence)
 
     cdef object advance(
-        self, Call* call, x, out, Py_ssize_t steps, Py_ssize_t rows, max_ts_length, mask, Py_ssize_t threads
+        self, Call* call, x, out, Py_ssize_t steps, Py_ssize_t rows, max_ts_length, mask, resets, Py_ssize_t threads
     ):
         """`call` brings the state; the rest of it is filled in here."""
         cdef Sequence sequences[MOST_SEQUENCES]
@@ -149,6 +152,10 @@ cdef class Binder:
         call.steps, call.rows = 1 if steps == ONE_FRAME else steps, 1 if rows == UNBATCHED else rows
         if max_ts_length is not None or mask is not None:
             max_ts_length, mask = self.limit(call, rows != UNBATCHED, max_ts_length, mask)
+        if resets is not None:
+            resets = as_mask(resets, tuple([call.steps, call.rows][:1 + (rows != UNBATCHED)]), "resets")
+            resets = self.layout.frames_with_resets(resets)
+            call.resets, call.initial = flags_of(resets), cnp.PyArray_BYTES(self.layout.initial)
         if self.resamples:
             call.steps //= self.hop
         self.plan.execute(call, threads)
@@ -164,7 +171,7 @@ cdef class Binder:
         cdef cnp.ndarray array, table = np.empty((len(frames) + 1, rows), np.intp)
         cdef char** starts = <char**>table.data
         cdef Py_ssize_t* lengths = <Py_ssize_t*>table.data + len(frames) * rows
-        cdef Py_ssize_t row, index, size, n_inputs = len(self.inputs), item = self.plan.itemsize
+        cdef Py_ssize_t row, index, size, n_inputs = len(self.inputs), item = self.plan.core.itemsize
         cdef list held = [], results = []
         for row, chunk in enumerate(chunks):
             xs = [chunk] if n_inputs == 1 and cnp.PyArray_CheckExact(chunk) else by_name("x", chunk, self.input_ports)
@@ -206,5 +213,5 @@ cdef class Binder:
             if self.hop > 1:
                 raise ValueError(f"A stream with a hop of {self.hop} takes no mask. Leave the masked steps out.")
             mask = np.ascontiguousarray(as_mask(mask, tuple([call.steps, call.rows][:1 + batched])))
-            call.mask = <uint8_t*>cnp.PyArray_DATA(mask)
+            call.mask = flags_of(mask)
         return max_ts_length, mask

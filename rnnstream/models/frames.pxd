@@ -1,6 +1,6 @@
 cimport numpy as cnp
 
-from rnnstream.engine.sequence cimport Sequence
+from rnnstream.engine.core.sequence cimport Sequence
 
 
 cdef enum:

@@ -8,7 +8,7 @@ from rnnstream.common.arrays import as_readable
 
 cimport cython
 
-from rnnstream.engine.sequence cimport FLOAT32, FLOAT64, INT64, Element, strided
+from rnnstream.engine.core.sequence cimport FLOAT32, FLOAT64, INT64, Element, strided
 
 cnp.import_array()
 

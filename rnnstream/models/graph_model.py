@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from rnnstream.common.arrays import Array, read_only
 from rnnstream.graph import storage
 from rnnstream.graph.frame import Graph
@@ -62,16 +64,19 @@ class GraphModel(Model):
         assert self._source
         return PerLengthModel(self._source, self._graph, "", self._precision, self._layout, self._weights)
 
-    def _run_at_odd_length(self, problem: str, x: Any, state: State, *arguments: Any) -> Result:
+    def _at_odd_length(self, error: ValueError, method: str, x: Any, state: Any, *arguments: Any) -> Any:
         """The source can start only from its own state ports, and gives back only those."""
         ports, initial = self.metadata.get("state_outputs", {}), self.initial_state
-        if self._source is None or any((state[name] != initial[name]).any() for name in initial.keys() - ports):
-            raise ValueError(problem)
+        state = {**initial, **(state or {})}
+        if self._source is None or any(np.any(state[name] != initial[name]) for name in initial.keys() - ports):
+            raise ValueError(*error.args) from None
         try:
-            y, final = self._per_length.run(x, {name: state[name] for name in ports}, *arguments)
-        except ValueError as error:
-            raise ValueError(problem) from error
-        return Result(y, State({**state, **final}))
+            result = getattr(self._per_length, method)(x, {name: state[name] for name in ports}, *arguments)
+        except ValueError as cause:
+            raise ValueError(*error.args) from cause
+        y, final = result if method == "run" else result[0]
+        whole = Result(y, State({**state, **final}))
+        return whole if method == "run" else (whole, result[1])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

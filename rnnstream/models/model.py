@@ -6,7 +6,7 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +16,10 @@ from rnnstream.common import container
 from rnnstream.common.arrays import Array, Shape, as_count, as_exact, check_layout, read_only
 from rnnstream.engine.plan import Plan
 from rnnstream.graph.frame import Graph, Port
-from rnnstream.graph.plan import DTYPES, PlanWriter
+from rnnstream.graph.plan import DTYPES, FORMS
 from rnnstream.graph.program import Program
-from rnnstream.models import padded
+from rnnstream.models import backprop, padded
+from rnnstream.models.backprop import Gradients, one_or_all
 from rnnstream.models.binder import Binder
 from rnnstream.models.pool import Pool
 from rnnstream.models.state import State, StateLayout
@@ -28,12 +29,6 @@ from rnnstream.models.stream import Stream
 class Result(NamedTuple):
     y: Any  # an array, or a dict of arrays by name if the model has several outputs
     state: State
-
-
-class Gradients(NamedTuple):
-    x: Array | None  # None for tokens, or if it was not asked for
-    state: State
-    weights: dict[str, Array]
 
 
 def check_precision(precision: Any) -> str:
@@ -115,8 +110,7 @@ class Model(ABC):
     @property
     def latency(self) -> int | None:
         """The steps of its first output by which the model looks ahead, or None if that is unbounded."""
-        program = self._program
-        return None if program.why_unbounded or program.why_windowed else program.delay
+        return self._program.latency
 
     @property
     def outputs(self) -> dict[str, Shape]:
@@ -184,6 +178,7 @@ class Model(ABC):
         mask: Any = None,
         layout: str | None = None,
         threads: int = 1,
+        resets: Any = None,
     ) -> Result:
         """Run whole sequences, and return their outputs and final state.
 
@@ -201,27 +196,24 @@ class Model(ABC):
             `self.layout` by default.
         threads : int
             The most threads to use. The result does not depend on it.
+        resets : boolean array_like, optional
+            Shaped like `mask`. A row starts each frame that is marked True from the initial state.
         """
         program, threads = self._program, as_count("threads", threads)
         if program.has_one_frame_for_each_step:
-            y, lines, batched = self._binder.run(x, state, max_ts_length, mask, layout, self._layout, threads)
+            y, lines, batched = self._binder.run(x, state, max_ts_length, mask, resets, layout, self._layout, threads)
             return Result(y, self._state_layout.unpack(lines, batched))
-        call = padded.read_call(self._binder, x, max_ts_length, mask, layout, self._layout)
-        states, batched = self._state_layout, call.where.batch is not None
+        call = padded.read_call(self._binder, x, max_ts_length, mask, layout, self._layout, resets)
+        states = self._state_layout
         lines = states.pack(state, call.where.batch, call.given)
-        if problem := padded.unmet_condition(program, call):
-            return self._run_at_odd_length(
-                problem, x, states.unpack(lines, batched), max_ts_length, mask, layout, threads
-            )
-        if self.latency != 0 and (lines != states.initial)[:, states.derived].any():
-            raise ValueError("This state is from the middle of a stream, and run() on this model starts a sequence.")
-        y = padded.run(program, self._binder, call, lines, threads)
-        # A row that was padded has ended, so only the source's own state goes on.
-        has_ended = np.any([length % self.hop for length in call.lengths.values()], 0) | (self.latency != 0)
-        return Result(y, states.unpack(np.where(has_ended[:, None] & states.derived, states.initial, lines), batched))
+        try:
+            y = padded.run(program, self._binder, states, call, lines, threads)
+        except padded.OddLengthError as error:
+            return self._at_odd_length(error, "run", x, state, max_ts_length, mask, layout, threads, resets)  # type: ignore[no-any-return]
+        return Result(one_or_all(y), states.unpack(lines, call.where.batch is not None))
 
-    def _run_at_odd_length(self, problem: str, x: Any, state: State, *arguments: Any) -> Result:
-        raise ValueError(problem)
+    def _at_odd_length(self, error: ValueError, method: str, x: Any, state: Any, *arguments: Any) -> Any:
+        raise ValueError(*error.args) from None
 
     def __call__(self, x: Any) -> Any:
         """Inside `from_function`: advance by one frame. Each call there has its own state."""
@@ -238,9 +230,22 @@ class Model(ABC):
         mask: Any = None,
         layout: str | None = None,
         threads: int = 1,
+        resets: Any = None,
     ) -> tuple[Result, Callable[..., Gradients]]:
         """Run as `run` does, and also return `pullback(dy, dstate=None)`, which gives the gradients."""
-        raise NotImplementedError("vjp needs a model made of layers; an imported graph only runs forward.")
+        if FORMS[self._precision] != FORMS["float32"]:
+            raise NotImplementedError('vjp needs float32 or float64. Train with_precision("float32").')
+        try:
+            y, final, pullback = backprop.vjp(
+                self, x, state, max_ts_length, mask, layout, as_count("threads", threads), resets
+            )
+        except padded.OddLengthError as error:
+            return self._at_odd_length(error, "vjp", x, state, max_ts_length, mask, layout, threads, resets)  # type: ignore[no-any-return]
+        return Result(y, final), pullback
+
+    def to_torch(self) -> Any:
+        """Return a module of stock PyTorch modules with the same weights, whose `forward(x)` gives `run(x).y`."""
+        raise NotImplementedError("to_torch needs a model made of layers. An imported one has its source for that.")
 
     def stream(
         self,
@@ -299,12 +304,13 @@ class Model(ABC):
     def _state_layout(self) -> StateLayout:
         states = StateLayout(self._program, self.dtype, self._named_weights(), self._is_traced)
         if self._program.timing.lead:
+            states.initial = states.initial.copy()
             padded.run_lead(self._program.timing, self._plan, states.initial)
         return states
 
     def _new_plan(self, streaming: bool) -> Plan:
         scheduled = self._program.schedule(self.dtype.itemsize, streaming)
-        return PlanWriter(scheduled, self._named_weights(), self._precision).plan()
+        return scheduled.load(self._named_weights(), FORMS[self._precision])
 
     @cached_property
     def _plan(self) -> Plan:
@@ -330,5 +336,12 @@ class Model(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are particular to this processor, so they are left out and rebuilt."""
-        cached = {name for name in self.__dict__ if isinstance(getattr(type(self), name, None), cached_property)}
-        return {name: value for name, value in self.__dict__.items() if name not in cached}
+        state = self.__dict__.copy()
+        for name in _cached_names(type(self)).intersection(state):
+            del state[name]
+        return state
+
+
+@cache
+def _cached_names(kind: type) -> set[str]:
+    return {name for name in dir(kind) if isinstance(getattr(kind, name, None), cached_property)}

@@ -1,6 +1,6 @@
 """Whole sequences through a model with a hop or a latency. The input is padded to whole frames, and the output cut."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from rnnstream.graph.temporal import Counter
 from rnnstream.graph.timing import ENDLESS, Timing
 from rnnstream.models.arrangement import Arrangement
 from rnnstream.models.binder import Binder
+from rnnstream.models.recording import Frames
+from rnnstream.models.state import StateLayout
 
 
 class Call(NamedTuple):
@@ -26,9 +28,17 @@ class Call(NamedTuple):
     steps: dict[int, int]  # by clock
     lengths: dict[int, Array]  # of each row, by clock
     order: Array | None  # under a mask: where each (time, row) came from
+    resets: Array | None
+    is_ragged: bool  # if not, every row has all the steps
 
 
-def read_call(binder: Binder, x: Any, max_ts_length: Any, mask: Any, layout: str | None, default_layout: str) -> Call:
+class OddLengthError(ValueError):
+    """The graph does not hold at this length."""
+
+
+def read_call(
+    binder: Binder, x: Any, max_ts_length: Any, mask: Any, layout: str | None, default_layout: str, resets: Any = None
+) -> Call:
     where, arrays, given = binder.arrange(x, layout, default_layout)
     names = [frame.port.name for frame in binder.inputs]
     limits = by_name("max_ts_length", max_ts_length, names) if isinstance(max_ts_length, Mapping) else None
@@ -40,80 +50,117 @@ def read_call(binder: Binder, x: Any, max_ts_length: Any, mask: Any, layout: str
         own = (
             np.full(where.rows, steps[clock], np.intp) if limit is None else as_lengths(limit, steps[clock], where.rows)
         )
-        if not np.array_equal(lengths.setdefault(clock, own), own):
+        if lengths.setdefault(clock, own) is not own and not np.array_equal(lengths[clock], own):
             raise ValueError(f"max_ts_length for {frame.port.name!r} differs from that of an input that it goes with.")
     if mask is not None:
         kept = where.mask(mask).view(bool)
         lengths = {clock: (kept & (np.arange(where.steps)[:, None] < own)).sum(0) for clock, own in lengths.items()}
         order = np.argsort(~kept, axis=0, kind="stable")
         inputs = [np.take_along_axis(frames, order[..., None], 0) for frames in inputs]
-    return Call(where, inputs, given, steps, lengths, order)
+    if resets is not None and mask is not None:
+        raise ValueError("This model takes resets or a mask, but not both. Leave the masked steps out.")
+    resets = None if resets is None else where.mask(resets, "resets")
+    return Call(where, inputs, given, steps, lengths, order, resets, mask is not None or max_ts_length is not None)
 
 
-def unmet_condition(program: Program, call: Call) -> str | None:
+def _check_conditions(program: Program, call: Call) -> None:
     for condition in program.conditions:
-        lengths = call.lengths.get(condition.length.clock, np.zeros(0, int))
-        if len(odd := lengths[(lengths > 0) & ~condition.holds(lengths)]):
-            least = condition.length.holds_from()
-            need = "its input to divide evenly" if condition.exact else f"at least {least} steps" if least else "fewer"
-            return f"The model cannot run on {odd[0]} steps: {condition.name} needs {need}."
-    return None
+        clock = condition.length.clock
+        if call.is_ragged or not condition.holds(call.steps.get(clock, 0)):
+            lengths = call.lengths.get(clock, np.zeros(0, int))
+            if len(odd := lengths[(lengths > 0) & ~condition.holds(lengths)]):
+                least = condition.length.holds_from()
+                need = (
+                    "its input to divide evenly" if condition.exact else f"at least {least} steps" if least else "fewer"
+                )
+                raise OddLengthError(f"The model cannot run on {odd[0]} steps: {condition.name} needs {need}.")
 
 
-def _buffer(timing: Timing, port: Port, frames: int, lines: Array, make: Any) -> tuple[Array, Array]:
-    """The same memory as (position, row, feature), and as the engine's (frame, row, feature)."""
-    slots = timing.slots[port.value]
-    memory = make((len(lines), frames, slots * port.size), lines.dtype)
-    return memory.reshape(len(lines), frames * slots, port.size).swapaxes(0, 1), memory.swapaxes(0, 1)
+def buffer(timing: Timing, port: Port, frames: int, lines: Array) -> Array:
+    """Zeros as the engine's (frame, row, feature)."""
+    return np.zeros((len(lines), frames, timing.slots[port.value] * port.size), lines.dtype).swapaxes(0, 1)
 
 
-def _set_countdowns(timing: Timing, state: StateMap, lines: Array, lengths: Mapping[int, Array] | None) -> None:
+def _positions(port: Port, frames: Array) -> Array:
+    """As (position, row, feature). It is a view of a `buffer`."""
+    steps, rows, size = frames.shape
+    return frames.swapaxes(0, 1).reshape(rows, steps * size // port.size, port.size).swapaxes(0, 1)
+
+
+def _set_countdowns(timing: Timing, state: StateMap, lines: Array, lengths: Mapping[int, Any] | None) -> None:
     for name, length in timing.countdowns.items():
-        count = np.array(ENDLESS) if lengths is None else length(lengths[length.clock])
-        lines[:, state.in_line(name)] = Counter.state_for(count)
+        lines[:, state.in_line(name)] = Counter.state_for(ENDLESS if lengths is None else length(lengths[length.clock]))
 
 
-def run(program: Program, binder: Binder, call: Call, lines: Array, threads: int) -> Any:
+def has_ended(program: Program, call: Call) -> Array:
+    """A row that was padded has, so only the source's own state goes on."""
+    remainders = sum(length % program.timing.hop for length in call.lengths.values())
+    return np.asarray(remainders + (program.latency != 0), bool)
+
+
+def run(
+    program: Program,
+    binder: Binder,
+    states: StateLayout,
+    call: Call,
+    lines: Array,
+    threads: int,
+    execute: Callable[[list[Array], Array, Frames], list[Array]] | None = None,
+) -> dict[str, Array]:
     """Return the outputs, and update `lines`."""
-    timing, sequences = program.timing, []
-    frames = max(0, *(needed(call.steps[needed.clock]) for needed in timing.frames))
-    own_frames = np.max([needed(call.lengths[needed.clock]) for needed in timing.frames], axis=0, initial=0)
-    own_frames *= np.any(list(call.lengths.values()), axis=0)
+    _check_conditions(program, call)
+    if program.latency != 0 and ((lines != states.initial) & states.derived).any():
+        raise ValueError("This state is from the middle of a stream, and run() on this model starts a sequence.")
+    timing, sequences, ragged = program.timing, [], None
+    frames = max(0, *(needed(call.steps[needed.clock]) for needed in timing.frames)) * any(call.steps.values())
+    if call.is_ragged:
+        ragged = np.max([needed(call.lengths[needed.clock]) for needed in timing.frames], axis=0, initial=0)
+        ragged = (ragged * np.any(list(call.lengths.values()), axis=0)).astype(np.intp)
     for port, x in zip(timing.graph.inputs, call.inputs, strict=True):
         lengths = call.lengths[(port.length or T).clock]
-        if timing.hop == 1 and (own_frames <= lengths).all() and frames <= len(x):
+        if timing.hop == 1 and frames <= len(x) and (ragged is None or (ragged <= lengths).all()):
             sequences.append(x)
             continue
-        positions, buffer = _buffer(timing, port, frames, lines, np.zeros)
-        count = min(len(x), len(positions))
-        live = True if (lengths == len(x)).all() else (np.arange(count)[:, None] < lengths)[..., None]
-        np.copyto(positions[:count], x[:count], where=live)
-        sequences.append(buffer)
-    outputs = [
-        _buffer(timing, port, frames, lines, np.empty) if port.length else _buffer(timing, port, 1, lines, np.zeros)
-        for port in timing.graph.outputs
-    ]
-    _set_countdowns(timing, program.state, lines, call.lengths)
-    ragged = None if (own_frames == frames).all() else own_frames.astype(np.intp)
-    binder.plan.run(sequences + [buffer for _, buffer in outputs], lines, frames, ragged, None, threads)
-    _set_countdowns(timing, program.state, lines, None)
-    results = {
-        frame.port.name: call.where.restore(frame, _cut(timing, frame.port, positions, call))
-        for frame, (positions, _) in zip(binder.outputs, outputs, strict=True)
-    }
-    return results if len(results) > 1 else results.popitem()[1]
+        sequences.append(buffer(timing, port, frames, lines))
+        positions = _positions(port, sequences[-1])[: len(x)]
+        live = (np.arange(len(positions))[:, None] < lengths)[..., None] if call.is_ragged else True
+        np.copyto(positions, x[: len(positions)], where=live)
+    resets = None if call.resets is None else states.frames_with_resets(call.resets, frames)
+    _set_countdowns(timing, program.state, lines, call.lengths if call.is_ragged else call.steps)
+    limits = Frames(frames, ragged, None, resets, states.initial, threads)
+    outputs = execute(sequences, lines, limits) if execute else binder.plan.run(sequences, [], lines, *limits)
+    if program.latency != 0:
+        np.copyto(lines, states.initial, where=states.derived)
+    else:
+        _set_countdowns(timing, program.state, lines, None)
+        np.copyto(lines, states.initial, where=has_ended(program, call)[:, None] & states.derived)
+    return {frame.port.name: output(program, frame, y, call) for frame, y in zip(binder.outputs, outputs, strict=True)}
 
 
-def _cut(timing: Timing, port: Port, y: Array, call: Call) -> Array:
+def output(program: Program, frame: Any, frames: Array, call: Call) -> Array:
+    """From the engine's frames to the caller's array."""
+    port = frame.port
     if port.length is None:
-        return y
-    y = y[timing.delays[port.name] :][: max(port.length(call.steps[port.length.clock]), 0)]
-    lengths, time = port.length(call.lengths[port.length.clock]), np.arange(len(y))[:, None]
-    if (lengths < len(y)).any():
+        return call.where.restore(frame, frames)
+    count = max(port.length(call.steps[port.length.clock]), 0)
+    y = _positions(port, frames)[program.timing.delays[port.name] :][:count]
+    if len(y) < count:
+        y = np.zeros((count, *y.shape[1:]), y.dtype)
+    if call.is_ragged or port.flipped:
+        lengths, time = port.length(call.lengths[port.length.clock]), np.arange(len(y))[:, None]
         y[time >= lengths] = 0
-    if port.flipped:
-        return np.take_along_axis(y, np.where(time < lengths, lengths - 1 - time, time)[..., None], 0)
-    return with_gaps(port, y, call)
+        if port.flipped:
+            y = np.take_along_axis(y, np.where(time < lengths, lengths - 1 - time, time)[..., None], 0)
+    return call.where.restore(frame, with_gaps(port, y, call))
+
+
+def unpadded(port: Port, frames: Array, call: Call) -> Array:
+    """An input's gradient, from the engine's frames to (time, row, feature)."""
+    clock, positions = (port.length or T).clock, _positions(port, frames)
+    d = np.zeros((call.steps[clock], *positions.shape[1:]), frames.dtype)
+    count = min(len(d), len(positions))
+    np.copyto(d[:count], positions[:count], where=(np.arange(count)[:, None] < call.lengths[clock])[..., None])
+    return with_gaps(port, d, call)
 
 
 def with_gaps(port: Port, y: Array, call: Call) -> Array:
@@ -126,10 +173,10 @@ def with_gaps(port: Port, y: Array, call: Call) -> Array:
 
 
 def _run_without_input(timing: Timing, plan: Plan, frames: int, lines: Array, threads: int = 1) -> list[Array]:
-    inputs = [_buffer(timing, port, frames, lines, np.zeros) for port in timing.graph.inputs]
-    outputs = [_buffer(timing, port, frames, lines, np.zeros) for port in timing.graph.outputs]
-    plan.run([buffer for _, buffer in inputs + outputs], lines, frames, None, None, threads)
-    return [positions for positions, _ in outputs]
+    outputs = plan.run(
+        [buffer(timing, port, frames, lines) for port in timing.graph.inputs], [], lines, frames, threads=threads
+    )
+    return [_positions(port, y) for port, y in zip(timing.graph.outputs, outputs, strict=True)]
 
 
 def run_lead(timing: Timing, plan: Plan, lines: Array) -> None:

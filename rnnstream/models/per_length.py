@@ -1,7 +1,7 @@
 """The fallback for what no rule covers along time: a graph for each length, whose one frame is a whole sequence."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -12,6 +12,7 @@ from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph.lengths import T
 from rnnstream.graph.stateless import Copy
 from rnnstream.models import padded
+from rnnstream.models.backprop import Gradients, given_gradient, moved_back, numbered, one_or_all, read_dy
 from rnnstream.models.binder import Binder
 from rnnstream.models.graph_model import GraphModel
 from rnnstream.models.model import Model, Result
@@ -113,50 +114,22 @@ class PerLengthModel(Model):
         mask: Any = None,
         layout: str | None = None,
         threads: int = 1,
+        resets: Any = None,
     ) -> Result:
-        binder = Binder(self._ports, self.dtype)
-        call = padded.read_call(binder, x, max_ts_length, mask, layout, self._layout)
-        clocks, where = [(port.length or T).clock for port in self._ports.inputs], call.where
-        longest = self._model_for(tuple(call.steps[clock] for clock in clocks))
-        states, ports = longest._state_layout, longest._graph.outputs
-        start = states.split(states.pack(state, where.batch), True)
-        results = {port.name: np.zeros((where.rows, *port.features), self.dtype) for port in ports}
-        lengths = np.stack([call.lengths[clock] for clock in clocks], axis=1)
-        for steps in np.unique(lengths[lengths.any(1)], axis=0):
-            chosen = np.flatnonzero((lengths == steps).all(1))
-            parts, finals = self._run_rows(
-                call, chosen, steps.tolist(), {k: v[chosen] for k, v in start.items()}, threads
-            )
-            for name, part in parts.items():
-                # A shorter row may have a longer output.
-                if any(missing := np.maximum(np.subtract(part.shape[1:], results[name].shape[1:]), 0)):
-                    results[name] = np.pad(results[name], [(0, 0), *((0, n) for n in missing)])
-                results[name][:, *map(slice, part.shape[1:])][chosen] = part
-            for name, final in finals.items():
-                start[name][chosen] = final
-        # Without time, an output's shape may still depend on the length.
-        if binder.outputs and all(f.port.length or results[f.port.name][0].size == f.port.size for f in binder.outputs):
-            y = {frame.port.name: _arranged(frame, results[frame.port.name], call) for frame in binder.outputs}
-        else:
-            y = {port.name: self._as_in_source(port, results[port.name], call) for port in ports}
-        final_state = State(start if where.batch is not None else {name: array[0] for name, array in start.items()})
-        return Result(y if len(y) > 1 else y[ports[0].name], final_state)
+        return _Groups(self, x, state, max_ts_length, mask, layout, threads, resets, False).result
 
-    def _run_rows(
-        self, call: padded.Call, rows: Array, steps: list[int], state: dict[str, Array], threads: int
-    ) -> tuple[dict[str, Array], State]:
-        """Rows of one length."""
-        model, frames = self._model_for(tuple(steps)), {}
-        for port in self._ports.given:
-            values = as_rows(port, call.given[port.name], call.where.batch)
-            frames[port.name] = np.broadcast_to(values, (call.where.rows, port.size))[rows].reshape(-1, *port.shape)
-        for port, sequence, count in zip(self._ports.inputs, call.inputs, steps, strict=True):
-            window = sequence[:count, rows].reshape(count, len(rows), *port.shape)
-            frames[port.name] = np.moveaxis(window, 0, (port.time_axis or 0) + 1)
-        stream = model.stream(len(rows), state=state, threads=threads)
-        y = stream.step({name: frames[name] for name in model.inputs})
-        ys = zip(model._graph.outputs, y.values() if isinstance(y, dict) else [y], strict=True)
-        return {port.name: part.reshape(len(rows), *port.features) for port, part in ys}, stream.state
+    def vjp(
+        self,
+        x: Any,
+        state: Mapping[str, Any] | None = None,
+        max_ts_length: Any = None,
+        mask: Any = None,
+        layout: str | None = None,
+        threads: int = 1,
+        resets: Any = None,
+    ) -> tuple[Result, Callable[..., Gradients]]:
+        groups = _Groups(self, x, state, max_ts_length, mask, layout, threads, resets, True)
+        return groups.result, groups.pullback
 
     def _as_in_source(self, port: Port, y: Array, call: padded.Call) -> Array:
         """No rule says whether an output has a time axis, so whatever would have to move one is refused."""
@@ -172,6 +145,104 @@ class PerLengthModel(Model):
             )
         is_lone = where.batch is None or (port.batch_axis is None and where.rows == 1)
         return y[0] if is_lone else np.moveaxis(y, 0, port.batch_axis or 0)
+
+
+class _Groups:
+    """One call, in which the rows of each length run together, as one frame."""
+
+    def __init__(
+        self,
+        model: PerLengthModel,
+        x: Any,
+        state: Any,
+        max_ts_length: Any,
+        mask: Any,
+        layout: str | None,
+        threads: int,
+        resets: Any,
+        records: bool,
+    ) -> None:
+        if resets is not None:
+            raise ValueError("A model that is traced for each length takes no resets. Run each episode as a row.")
+        self.model, self.binder = model, Binder(model._ports, model.dtype)
+        call = self.call = padded.read_call(self.binder, x, max_ts_length, mask, layout, model._layout)
+        clocks, where = [(port.length or T).clock for port in model._ports.inputs], call.where
+        longest = model._model_for(tuple(call.steps[clock] for clock in clocks))
+        self.states, self.ports = longest._state_layout, longest._graph.outputs
+        arrays = self.states.split(self.states.pack(state, where.batch), True)
+        self.results = {port.name: np.zeros((where.rows, *port.features), model.dtype) for port in self.ports}
+        self.groups: list[tuple[Array, dict[str, Shape], Any]] = []
+        lengths = np.stack([call.lengths[clock] for clock in clocks], axis=1)
+        for steps in (
+            np.unique(lengths[lengths.any(1)], axis=0).tolist()
+            if call.is_ragged
+            else lengths[:1][lengths[:1].any(1)].tolist()
+        ):
+            rows, one = np.flatnonzero((lengths == steps).all(1)), model._model_for(tuple(steps))
+            frames = self.frames_of(rows, steps)
+            arguments = {name: frames[name][None] for name in one.inputs}, {k: v[rows] for k, v in arrays.items()}
+            (y, final), pullback = (
+                one.vjp(*arguments, threads=threads) if records else (one.run(*arguments, threads=threads), None)
+            )
+            parts = dict(zip(one.outputs, y.values() if isinstance(y, dict) else [y], strict=True))
+            self.groups.append((rows, {port.name: port.features for port in one._graph.outputs}, pullback))
+            for name, shape in self.groups[-1][1].items():
+                # A shorter row may have a longer output.
+                if any(missing := [max(a - b, 0) for a, b in zip(shape, self.results[name].shape[1:], strict=True)]):
+                    self.results[name] = np.pad(self.results[name], [(0, 0), *((0, n) for n in missing)])
+                self.results[name][:, *map(slice, shape)][rows] = parts[name].reshape(len(rows), *shape)
+            for name, array in final.items():
+                arrays[name][rows] = array
+        self.result = Result(one_or_all(self.arranged(self.results)), self.as_state(arrays))
+
+    def as_state(self, arrays: dict[str, Array]) -> State:
+        return State(arrays if self.call.where.batch is not None else {name: a[0] for name, a in arrays.items()})
+
+    def frames_of(self, rows: Array, steps: list[int]) -> dict[str, Array]:
+        call, frames = self.call, {}
+        for port in self.model._ports.given:
+            values = as_rows(port, call.given[port.name], call.where.batch)
+            frames[port.name] = np.broadcast_to(values, (call.where.rows, port.size))[rows].reshape(-1, *port.shape)
+        for port, sequence, count in zip(self.model._ports.inputs, call.inputs, steps, strict=True):
+            window = sequence[:count, rows].reshape(count, len(rows), *port.shape)
+            frames[port.name] = np.moveaxis(window, 0, (port.time_axis or 0) + 1)
+        return frames
+
+    def arranged(self, results: dict[str, Array]) -> dict[str, Array]:
+        outputs = self.binder.outputs
+        # Without time, an output's shape may still depend on the length.
+        if outputs and all(f.port.length or results[f.port.name][0].size == f.port.size for f in outputs):
+            return {frame.port.name: _arranged(frame, results[frame.port.name], self.call) for frame in outputs}
+        return {port.name: self.model._as_in_source(port, results[port.name], self.call) for port in self.ports}
+
+    def pullback(self, dy: Any, dstate: Mapping[str, Any] | None = None, *, input_gradient: bool = True) -> Gradients:
+        call, model, ports = self.call, self.model, self.model._ports
+        moved = self.arranged({name: numbered(y.shape) for name, y in self.results.items()})
+        dys = zip(moved, read_dy(dy, {name: y.shape for name, y in moved.items()}, model.dtype), strict=True)
+        dy = {name: moved_back(d, moved[name], self.results[name].shape) for name, d in dys}
+        arrays = self.states.split(self.states.pack_gradient(dstate, call.where.batch), True)
+        dxs = {port.name: np.zeros(x.shape, model.dtype) for port, x in zip(ports.inputs, call.inputs, strict=True)}
+        dxs |= {port.name: np.zeros((1, call.where.rows, port.size), model.dtype) for port in ports.given}
+        weights = {name: np.zeros_like(w) for name, w in model.weights.items()}
+        for rows, shapes, pullback in self.groups:
+            own = {name: dy[name][:, *map(slice, shape)][rows][None] for name, shape in shapes.items()}
+            dx, before, more = pullback(own, {k: v[rows] for k, v in arrays.items()}, input_gradient=input_gradient)
+            weights |= {name: weights[name] + more[name] for name in more.keys() & weights.keys()}
+            for name, array in before.items():
+                arrays[name][rows] = array
+            for port in ports.inputs + ports.given:
+                if (d := dx.get(port.name) if isinstance(dx, dict) else dx) is not None:
+                    d = np.moveaxis(d[0], (port.time_axis or 0) + 1, 0) if port.length else d
+                    dxs[port.name][: len(d), rows] = d.reshape(len(d), len(rows), -1)
+        dx = {
+            f.port.name: call.where.restore(f, padded.with_gaps(f.port, dxs[f.port.name], call))
+            for f in self.binder.inputs
+        }
+        dx |= {
+            p.name: given_gradient(p, dxs[p.name][0], np.shape(call.given[p.name]), call.where.batch)
+            for p in ports.given
+        }
+        return Gradients(one_or_all(dx) if input_gradient else None, self.as_state(arrays), weights)
 
 
 def _arranged(frame: Any, y: Array, call: padded.Call) -> Array:

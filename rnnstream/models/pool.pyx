@@ -12,8 +12,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc, PyMem_Realloc
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
-from rnnstream.engine.sequence cimport Call, new_call
-from rnnstream.kernels.table cimport no_rows, release, try_claim
+from rnnstream.engine.core.sequence cimport Call, new_call
+from rnnstream.kernels.structs cimport no_rows, release, try_claim
 from rnnstream.models.binder cimport ANY_STEPS, ONE_FRAME, Binder
 
 cnp.import_array()
@@ -53,7 +53,7 @@ cdef class Pool:
 
     def __cinit__(self, model, Binder binder not None, threads):
         self.model, self.binder, self.threads = model, binder, as_count("threads", threads)
-        self.state_bytes = binder.plan.state_size * binder.plan.itemsize
+        self.state_bytes = binder.plan.core.state_size * binder.plan.core.itemsize
         # Random, so that another pool's handle is an error too.
         self.first_generation = int.from_bytes(os.urandom(4)) % (GENERATIONS // 2) + 1
 
@@ -105,15 +105,15 @@ cdef class Pool:
         """Advance these streams by one frame each. Row k of `frames` and of the result belongs to `handles[k]`."""
         if type(frames) is list and not frames:
             frames = np.empty((0, *self.binder.inputs[0].port.shape))
-        return self.advance(handles, frames, out, ONE_FRAME, None, None)
+        return self.advance(handles, frames, out, ONE_FRAME, None, None, None)
 
-    def process(self, handles, xs, max_ts_length=None, mask=None, out=None):
+    def process(self, handles, xs, max_ts_length=None, mask=None, out=None, resets=None):
         """Advance these streams by `xs`, which is (steps, len(handles), ...), as `Stream.process` does."""
-        return self.advance(handles, xs, out, ANY_STEPS, max_ts_length, mask)
+        return self.advance(handles, xs, out, ANY_STEPS, max_ts_length, mask, resets)
 
     def process_chunks(self, handles, chunks):
         """Advance each stream by a chunk of its own length, and return a list of their outputs."""
-        return self.advance(handles, list(chunks), None, CHUNKS, None, None)
+        return self.advance(handles, list(chunks), None, CHUNKS, None, None, None)
 
     def get_state(self, handle):
         """Return a copy of one stream's state. Its `to_bytes` form can go to another process."""
@@ -145,7 +145,7 @@ cdef class Pool:
         cdef Py_ssize_t row, rows = len(self.choose(handles))
         cdef cnp.ndarray lines
         try:
-            lines = np.empty((rows, self.binder.plan.state_size), self.binder.dtype)
+            lines = np.empty((rows, self.binder.plan.core.state_size), self.binder.dtype)
             for row in range(rows):
                 memcpy(lines.data + row * self.state_bytes, self.lines[row], self.state_bytes)
             rest = flush(self.model._program, self.binder, lines.copy(), True, self.threads) if flushes else None
@@ -156,14 +156,14 @@ cdef class Pool:
         finally:
             release(&self.busy)
 
-    cdef object advance(self, handles, x, out, Py_ssize_t steps, max_ts_length, mask):
+    cdef object advance(self, handles, x, out, Py_ssize_t steps, max_ts_length, mask, resets):
         cdef Py_ssize_t rows = len(self.choose(handles))
         cdef Call call = new_call(0, 0, NULL, no_rows())
         call.lines, self.call = self.lines, &call
         try:
             if steps == CHUNKS:
                 return self.binder.advance_chunks(&call, x, rows, self.threads)
-            return self.binder.advance(&call, x, out, steps, rows, max_ts_length, mask, self.threads)
+            return self.binder.advance(&call, x, out, steps, rows, max_ts_length, mask, resets, self.threads)
         finally:
             self.call = NULL
             release(&self.busy)

@@ -1,7 +1,7 @@
 """A model's state as users see it, and its flat form in the engine."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from rnnstream.common import container
 from rnnstream.common.arrays import Array, as_numbers, fits
 from rnnstream.graph.frame import Port
 from rnnstream.graph.program import Program
+from rnnstream.graph.weights import evaluate
 
 
 class State(Mapping[str, Array]):
@@ -100,32 +101,35 @@ class StateLayout:
 
     def __init__(self, program: Program, dtype: np.dtype[Any], weights: Mapping[str, Array], is_traced: bool) -> None:
         self._map, self._given, self._weights, self._is_traced = program.state, program.graph.given, weights, is_traced
-        self.size, self.dtype = self._map.size, dtype
+        self.size, self.dtype, self._program = self._map.size, dtype, program
         visible = np.zeros((1, self._map.visible), dtype)
         for name, array in self._map.arrays.items():
             if array.initial is not None:
-                visible[0, self._map.columns[name]] = array.initial.reshape(-1)
-        self.initial = self._in_line_order(visible)
+                visible[0, self._map.columns[name]] = evaluate(array.initial, weights, dtype).reshape(-1)
+        self.initial = self.before_lead = self._in_line_order(visible)
 
     def _in_line_order(self, visible: Array) -> Array:
         return visible if self._map.sources is None else visible.take(self._map.sources, 1)
 
-    def with_role(self, role: str) -> Array:
-        """Which elements of a line have it."""
+    def marked(self, names: Iterable[str]) -> Array:
+        """Which elements of a line belong to these arrays."""
         visible = np.zeros((1, self._map.visible), bool)
-        for name, array in self._map.arrays.items():
-            visible[0, self._map.columns[name]] = array.role == role
+        for name in names:
+            visible[0, self._map.columns[name]] = True
         return np.asarray(self._in_line_order(visible)[0])
+
+    def _with_role(self, role: str) -> Array:
+        return self.marked(name for name, array in self._map.arrays.items() if array.role == role)
 
     @cached_property
     def derived(self) -> Array:
         """The elements that say where a stream is in its sequence, as opposed to the source's own state."""
-        return self.with_role("derived")
+        return self._with_role("derived")
 
     @cached_property
     def renewed(self) -> Array:
         """The elements that a reset returns to their initial value."""
-        return ~self.with_role("given")
+        return ~self._with_role("given")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -147,7 +151,6 @@ class StateLayout:
         rows: int | None,
         given: Mapping[str, Any] | None = None,
         earlier: Array | None = None,
-        argument: str = "state",
     ) -> Array:
         """Return new lines for `rows` rows, or one line for None. A state without a batch axis serves every row.
 
@@ -157,18 +160,21 @@ class StateLayout:
         if self._given and earlier is not None:
             lines = np.where(self.renewed, lines, earlier)
         if state is not None:
-            self._check_keys(state, argument)
             visible = lines if self._map.places is None else lines[:, self._map.places]
-            for name in state:
-                array, shape = as_numbers(argument, state[name]), self._map.arrays[name].shape
-                if array.shape != shape and array.shape != (rows, *shape):
-                    wanted = f"{shape}" if rows is None else f"{(rows, *shape)} or {shape}"
-                    raise ValueError(f"{argument}[{name!r}] must have shape {wanted}, got {array.shape}.")
-                visible[:, self._map.columns[name]] = array.reshape(-1, math.prod(shape))
-            lines = self._in_line_order(visible)
+            lines = self._in_line_order(self._fill(visible, state, rows, "state"))
         if self._given or given:
             self._put_given(lines, given or {}, (state or ()) if earlier is None else self._map.arrays, rows)
         return lines
+
+    def _fill(self, visible: Array, state: Mapping[str, Any], rows: int | None, argument: str) -> Array:
+        self._check_keys(state, argument)
+        for name in state:
+            array, shape = as_numbers(argument, state[name]), self._map.arrays[name].shape
+            if array.shape != shape and array.shape != (rows, *shape):
+                wanted = f"{shape}" if rows is None else f"{(rows, *shape)} or {shape}"
+                raise ValueError(f"{argument}[{name!r}] must have shape {wanted}, got {array.shape}.")
+            visible[:, self._map.columns[name]] = array.reshape(-1, math.prod(shape))
+        return visible
 
     def _check_keys(self, state: Mapping[str, Any], argument: str) -> None:
         arrays = self._map.arrays
@@ -204,6 +210,35 @@ class StateLayout:
         state = State.__new__(State)
         state._origin, state._lines = self, (lines, batched)
         return state
+
+    def pack_gradient(self, dstate: Mapping[str, Any] | None, rows: int | None) -> Array:
+        """Where a line holds an element twice, the state is read from the first."""
+        lines = np.zeros((1 if rows is None else rows, self.size), self.dtype)
+        if dstate is not None:
+            visible, places = np.zeros((len(lines), self._map.visible), self.dtype), self._map.places
+            lines[:, slice(None) if places is None else places] = self._fill(visible, dstate, rows, "dstate")
+        return lines
+
+    def unpack_gradient(self, lines: Array, batched: bool) -> State:
+        if self._map.places is not None:
+            visible = np.zeros((len(lines), self._map.visible), self.dtype)
+            np.add.at(visible, (slice(None), self._map.sources), lines)  # type: ignore[arg-type]
+            lines = self._in_line_order(visible)
+        return _restored(self.split(lines, batched), None)
+
+    def frames_with_resets(self, resets: Array, frames: int | None = None) -> Array:
+        """From a flag for each step to one for each of the engine's frames."""
+        if reason := self._program.why_no_resets:
+            raise ValueError(f"This model takes no resets, since {reason}. Run each episode as a row of its own.")
+        hop = self._program.timing.hop
+        if hop > 1 and np.count_nonzero(resets[::hop]) < np.count_nonzero(resets):
+            raise ValueError(f"resets can be True only at a multiple of the model's hop, {hop}.")
+        flags = resets[::hop][:frames]
+        return (
+            np.ascontiguousarray(flags)
+            if frames is None
+            else np.pad(flags, ((0, frames - len(flags)), (0, 0))).copy("C")
+        )
 
     def split(self, lines: Array, batched: bool) -> dict[str, Array]:
         if self._map.places is not None:

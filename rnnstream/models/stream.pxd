@@ -1,7 +1,7 @@
 cimport numpy as cnp
 
-from rnnstream.engine.sequence cimport Call
-from rnnstream.kernels.table cimport Rows
+from rnnstream.engine.core.sequence cimport Call
+from rnnstream.kernels.structs cimport Rows
 from rnnstream.models.binder cimport Binder
 
 
@@ -16,4 +16,4 @@ cdef class Stream:
     cdef object __weakref__
 
     cdef int claim(self) except -1
-    cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask)
+    cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask, resets)

@@ -7,9 +7,9 @@ from rnnstream.models.padded import flush
 cimport cython
 from libc.string cimport memcpy
 
-from rnnstream.engine.matrix cimport aligned_bytes
-from rnnstream.engine.sequence cimport new_call
-from rnnstream.kernels.table cimport release, rows_at, try_claim
+from rnnstream.engine.plan cimport aligned_bytes
+from rnnstream.engine.core.sequence cimport new_call
+from rnnstream.kernels.structs cimport release, rows_at, try_claim
 from rnnstream.models.binder cimport ANY_STEPS, ONE_FRAME, UNBATCHED
 
 cnp.import_array()
@@ -55,14 +55,15 @@ cdef class Stream:
 
     def step(self, x, out=None):
         """Advance by one frame and return the output, in `out` if that is given."""
-        return self.advance(x, out, ONE_FRAME, None, None)
+        return self.advance(x, out, ONE_FRAME, None, None, None)
 
-    def process(self, xs, max_ts_length=None, mask=None, out=None):
+    def process(self, xs, max_ts_length=None, mask=None, out=None, resets=None):
         """Advance by the frames of `xs`, time first, and return an output for each.
 
         A row skips the frames from its `max_ts_length` on, and those where `mask` is False. Their outputs are zero.
+        It starts afresh at those where `resets` is True.
         """
-        return self.advance(xs, out, ANY_STEPS, max_ts_length, mask)
+        return self.advance(xs, out, ANY_STEPS, max_ts_length, mask, resets)
 
     @property
     def state(self):
@@ -121,12 +122,12 @@ cdef class Stream:
             raise RuntimeError("This stream is in use by another thread. Give each thread a stream of its own.")
         return 0
 
-    cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask):
+    cdef object advance(self, x, out, Py_ssize_t steps, max_ts_length, mask, resets):
         cdef Call call = new_call(0, 0, NULL, self.state_rows)
         self.claim()
         self.call = &call
         try:
-            return self.binder.advance(&call, x, out, steps, self.rows, max_ts_length, mask, self.threads)
+            return self.binder.advance(&call, x, out, steps, self.rows, max_ts_length, mask, resets, self.threads)
         finally:
             self.call = NULL
             release(&self.busy)

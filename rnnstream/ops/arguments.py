@@ -1,14 +1,15 @@
 """What the ops share: reading their arguments, and keeping a cell op's plan from call to call."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT32, FLOAT64, LAYOUTS, Array, Shape, as_exact, as_numbers, time_first
-from rnnstream.engine.cells import Cell
+from rnnstream.engine.core.records import Form
 from rnnstream.engine.single_step import SingleStep
+from rnnstream.models.lone_cell import LoneCell
 
 Kind = TypeVar("Kind")
 
@@ -61,9 +62,9 @@ class CellWeights:
     def _steps(self) -> dict[Hashable, SingleStep]:
         return {}
 
-    def _single_step(self, key: Hashable, dtype: np.dtype[Any], make_cell: Callable[[], Cell]) -> SingleStep:
+    def _single_step(self, key: Hashable, dtype: np.dtype[Any], cell: LoneCell) -> SingleStep:
         """Build the step, and keep it only if it reads every array in place and so cannot go stale."""
-        step = SingleStep(make_cell())
+        step = SingleStep(cell.plan(dtype.itemsize, Form.PLAIN))
         arrays = [value for name, value in vars(self).items() if value is not None and name != "_steps"]
         if all(type(a) is np.ndarray and a.dtype == dtype and a.flags.c_contiguous and a.flags.aligned for a in arrays):
             if len(self._steps) > 8:

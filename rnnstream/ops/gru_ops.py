@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_exact
-from rnnstream.engine.cells import Cell, GruCell
+from rnnstream.graph.cells import Gru
+from rnnstream.graph.weights import Constant, derive, part_of
 from rnnstream.layers.recurrent import GRU
-from rnnstream.models.backprop import Frames, advance, record, unwind
+from rnnstream.models.lone_cell import LoneCell
+from rnnstream.models.recording import Frames
 from rnnstream.ops.arguments import CellWeights, check_type, gate_matrix, read_x, state_copy, vector
 
 
@@ -45,30 +47,35 @@ class GRUWeights(CellWeights):
     ru_bias: Any = None
     c_bias: Any = None
 
-    def _parts(self, dtype: np.dtype[Any]) -> tuple[tuple[Any, Any], tuple[Any, Any], tuple[Any, Any]]:
-        """The input weights, recurrent weights and biases, each as the gates' and the candidate's."""
+    def _arrays(self, dtype: np.dtype[Any]) -> dict[str, Any]:
         ru, units = gate_matrix("ru_weight", self.ru_weight, dtype, 2)
         if len(ru) <= units:
             raise ValueError(f"ru_weight must have shape (inputs + units, 2 * units), got {ru.shape}.")
-        c = as_exact("c_weight", self.c_weight, dtype, (len(ru), units))
-        biases = vector("ru_bias", self.ru_bias, dtype, (2 * units,)), vector("c_bias", self.c_bias, dtype, (units,))
-        return (ru[:-units], c[:-units]), (ru[-units:], c[-units:]), biases
+        arrays: dict[str, Any] = {"ru": ru, "c": as_exact("c_weight", self.c_weight, dtype, (len(ru), units))}
+        for name, size in ("ru_bias", 2 * units), ("c_bias", units):
+            bias = getattr(self, name)
+            arrays[name] = np.zeros(size, dtype) if bias is None else vector(name, bias, dtype, (size,))
+        return arrays
 
-    def _cell(self, dtype: np.dtype[Any], backward: bool = False) -> Cell:
-        return GruCell(*self._parts(dtype), "plain", backward, reset_after=False)
+    def _cell(self, dtype: np.dtype[Any]) -> LoneCell:
+        return LoneCell(_in_two_parts, self._arrays(dtype), gates=True)
 
     def to_layer(self, dtype: Any = "float32") -> GRU:
         """The layer whose steps are `gru_cell`."""
-        w_x, w_h, biases = self._parts(FLOAT64)
-        bias = [np.zeros(w.shape[1]) if b is None else b for w, b in zip(w_h, biases, strict=True)]
-        return GRU(np.hstack(w_x), np.hstack(w_h), np.hstack(bias), reset_after=False, dtype=dtype)
+        return GRU(**_in_two_parts(**self._arrays(FLOAT64)).weights, reset_after=False, dtype=dtype)
+
+
+def _in_two_parts(ru: Constant, c: Constant, ru_bias: Constant, c_bias: Constant) -> Gru:
+    edges = (0, inputs := c.shape[0] - c.shape[1]), (inputs, c.shape[0])
+    w_x, w_h = (derive("concatenate", 1, part_of(ru, 0, *edge), part_of(c, 0, *edge)) for edge in edges)
+    return Gru(w_x=w_x, w_h=w_h, bias=derive("concatenate", 0, ru_bias, c_bias), reset_after=False, is_in_two=True)
 
 
 def gru_cell(x: Any, h_last: Any, weights: GRUWeights) -> GRUCellOutputs:
     """One step on `x` of shape (batch, inputs)."""
     x = read_x(x, "NS")
     step = check_type("weights", weights, GRUWeights)._steps.get(x.dtype)
-    step = step or weights._single_step(x.dtype, x.dtype, lambda: weights._cell(x.dtype))
+    step = step or weights._single_step(x.dtype, x.dtype, weights._cell(x.dtype))
     return GRUCellOutputs(*step.run(x, ("h_last",), (h_last,)))
 
 
@@ -85,41 +92,38 @@ def gru_cell_bp(
     """The gradients of `gru_cell`. Each incoming gradient is independent of the others, and zero by default."""
     x = read_x(x, "NS")
     cell = check_type("weights", weights, GRUWeights)._cell(x.dtype)
-    inputs, units, frames = cell.input_size, cell.units, Frames(1, len(x), x.dtype)
+    inputs, units, frames = cell.cell.inputs, cell.cell.units, Frames(1)
     x, shape = as_exact("x", x, x.dtype, (len(x), inputs))[None], (len(x), units)
     incoming = {"dl_dr": dl_dr, "dl_du": dl_du, "dl_dc": dl_dc, "dl_dh": dl_dh}
     *dgates, dy = (state_copy(name, value, x.dtype, shape)[None] for name, value in incoming.items())
-    tape = record(cell, frames, x, as_exact("h_last", h_last, x.dtype, shape).copy()).tape
+    _, tape = cell.record(frames, x, as_exact("h_last", h_last, x.dtype, shape).copy())
     dh = np.zeros(shape, x.dtype)
-    dx, d = unwind("gru", weights._cell(x.dtype, True), {}, frames, x, tape, dy, dh, np.concatenate(dgates, axis=2))
-    dw, split = d["w"], 2 * units
-    return GRUCellGradients(dx[0], dh, dw[:, :split], dw[:, split:], d["bias"][:split], d["bias"][split:])
+    dx, d = cell.unwind(frames, tape, [dy, np.concatenate(dgates, axis=2)], dh)
+    return GRUCellGradients(dx[0], dh, *d.values())
 
 
-def _read_gru(
-    x: Any, state_name: str, h: Any, wx: Any, wh: Any, biases: Any
-) -> tuple[Array, Array, tuple[Any, Any, Any], Frames]:
+def _read_gru(x: Any, state_name: str, h: Any, wx: Any, wh: Any, biases: Any) -> tuple[Array, Array, LoneCell, Frames]:
     x = read_x(x, "TNS")
     (steps, rows, inputs), dtype = x.shape, x.dtype
     wh, units = gate_matrix("wh", wh, dtype, 3)
-    weights = (
-        as_exact("wx", wx, dtype, (inputs, 3 * units)),
-        as_exact("wh", wh, dtype, (units, 3 * units)),
-        vector("biases", biases, dtype, (3 * units,)),
-    )
-    return x, as_exact(state_name, h, dtype, (rows, units)).copy(), weights, Frames(steps, rows, dtype)
+    weights = {
+        "w_x": as_exact("wx", wx, dtype, (inputs, 3 * units)),
+        "w_h": as_exact("wh", wh, dtype, (units, 3 * units)),
+        "bias": np.zeros(3 * units, dtype) if biases is None else vector("biases", biases, dtype, (3 * units,)),
+    }
+    return x, as_exact(state_name, h, dtype, (rows, units)).copy(), LoneCell(Gru, weights), Frames(steps)
 
 
 def gru(x: Any, h_last: Any, wx: Any, wh: Any, biases: Any) -> Array:
     """Return the state after each step of `x`, which is (steps, batch, inputs). The columns are r, u, c."""
-    x, state, weights, frames = _read_gru(x, "h_last", h_last, wx, wh, biases)
-    return advance(GruCell(*weights, frames.form), frames, x, state)[0]
+    x, state, cell, frames = _read_gru(x, "h_last", h_last, wx, wh, biases)
+    return cell.advance(frames, x, state)[0]
 
 
 def gru_bp(x: Any, h_i: Any, wx: Any, wh: Any, biases: Any, dl_dh: Any) -> GRUGradients:
     """The gradients of `gru`, whose `h_last` is `h_i` here."""
-    x, state, weights, frames = _read_gru(x, "h_i", h_i, wx, wh, biases)
+    x, state, cell, frames = _read_gru(x, "h_i", h_i, wx, wh, biases)
     dy = as_exact("dl_dh", dl_dh, x.dtype, (len(x), *state.shape))
-    tape, dh = record(GruCell(*weights, frames.form), frames, x, state).tape, np.zeros_like(state)
-    dx, d = unwind("gru", GruCell(*weights, frames.form, True), {}, frames, x, tape, dy, dh)
+    tape, dh = cell.record(frames, x, state)[1], np.zeros_like(state)
+    dx, d = cell.unwind(frames, tape, [dy], dh)
     return GRUGradients(dx, dh, d["w_x"], d["w_h"], d["bias"])

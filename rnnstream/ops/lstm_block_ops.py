@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_exact, as_lengths
-from rnnstream.engine.cells import Cell, LstmCell
+from rnnstream.graph.cells import Lstm
+from rnnstream.graph.weights import Constant, derive
 from rnnstream.layers.recurrent import LSTM
-from rnnstream.models.backprop import Frames, advance
+from rnnstream.models.lone_cell import LoneCell
+from rnnstream.models.recording import Frames
 from rnnstream.ops.arguments import (
     CellWeights,
     as_frames,
@@ -102,11 +104,12 @@ class LSTMWeights(CellWeights):
             peepholes = tuple(vector(name, getattr(self, name), dtype, (units,)) for name in PEEPHOLES)
         return w[:-units], w[-units:], vector("bias", self.bias, dtype, (4 * units,), (1, 4 * units)), peepholes
 
-    def _cell(self, dtype: np.dtype[Any], config: LSTMConfiguration, form: str) -> Cell:
+    def _cell(self, dtype: np.dtype[Any], config: LSTMConfiguration) -> LoneCell:
         w_x, w_h, bias, peepholes = self._parts(dtype, config)
-        clip, forget_bias = max(config.clipping_cell_value, 0), config.forget_bias
-        return LstmCell(
-            w_x, w_h, bias, form, peepholes=peepholes, cell_clip=clip, forget_bias=forget_bias, order=GATE_BLOCKS
+        arrays = {"w_x": w_x, "w_h": w_h, "bias": None if bias is None else bias.reshape(-1)}
+        arrays |= dict(zip("ifo", peepholes or (), strict=False))
+        return LoneCell(
+            _block_cell, arrays, max(float(config.clipping_cell_value), 0), float(config.forget_bias), gates=True
         )
 
     def to_layer(self, config: LSTMConfiguration, dtype: Any = "float32") -> LSTM:
@@ -122,6 +125,15 @@ class LSTMWeights(CellWeights):
         )
 
 
+def _block_cell(
+    clip: float, forget_bias: float, w_x: Constant, w_h: Constant, bias: Any = None, **peepholes: Constant
+) -> Lstm:
+    joined = derive("concatenate", 0, *peepholes.values()) if peepholes else None
+    return Lstm(
+        w_x=w_x, w_h=w_h, bias=bias, peepholes=joined, cell_clip=clip, forget_bias=forget_bias, order=GATE_BLOCKS
+    )
+
+
 def lstm_cell(
     x: Any, c_last: Any, y_last: Any, weights: LSTMWeights, config: LSTMConfiguration = DEFAULT_CONFIGURATION
 ) -> LSTMCellOutputs:
@@ -130,7 +142,7 @@ def lstm_cell(
     check_type("config", config, LSTMConfiguration)
     key = (x.dtype, bool(config.peep_hole), config.forget_bias, config.clipping_cell_value)
     step = check_type("weights", weights, LSTMWeights)._steps.get(key)
-    step = step or weights._single_step(key, x.dtype, lambda: weights._cell(x.dtype, config, "plain"))
+    step = step or weights._single_step(key, x.dtype, weights._cell(x.dtype, config))
     return LSTMCellOutputs(*step.run(x, ("c_last", "y_last"), (c_last, y_last)))
 
 
@@ -147,17 +159,18 @@ def lstm_block(
     data_format = as_member("data_format", check_type("config", config, LSTMConfiguration).data_format, RnnDataFormat)
     x = as_frames(read_x(x, data_format.name), data_format.name)
     (steps, rows, inputs), dtype = x.shape, x.dtype
-    frames, length = Frames(steps, rows, dtype), steps
+    frames, length = Frames(steps), steps
     if max_ts_length is not None:
         length = as_lengths(as_exact("max_ts_length", max_ts_length, FLOAT64, (), (1,)), steps, 1).item()
-        frames.lengths = np.full(rows, length, np.intp)
-    cell = check_type("weights", weights, LSTMWeights)._cell(dtype, config, frames.form)
-    if inputs != cell.input_size:
-        raise ValueError(f"x has {inputs} inputs in layout {data_format.name}, but weights take {cell.input_size}.")
+        frames = Frames(steps, np.full(rows, length, np.intp))
+    lone = check_type("weights", weights, LSTMWeights)._cell(dtype, config)
+    cell = lone.cell
+    if inputs != cell.inputs:
+        raise ValueError(f"x has {inputs} inputs in layout {data_format.name}, but weights take {cell.inputs}.")
     parts = [
         state_copy(name, part, dtype, (rows, cell.units)) for name, part in (("c_last", c_last), ("y_last", y_last))
     ]
-    y, gates = advance(cell, frames, x, np.concatenate(parts, axis=1), gates=True)
+    y, gates = lone.advance(frames, x, np.concatenate(parts, axis=1))
     i, c, f, o, z, h = (
         in_layout(gates[..., k * cell.units : (k + 1) * cell.units], data_format.name) for k in range(6)
     )

@@ -1,17 +1,17 @@
 """`lstm_layer` and its gradient. As in ND4J, `BWD` reads the last steps, and length 0 gives zeros."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_exact, as_lengths
-from rnnstream.engine.cells import Cell
 from rnnstream.graph.cells import Lstm
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Reverse
 from rnnstream.layers.recurrent import LSTM
-from rnnstream.models.backprop import Frames, advance, as_is, record, unwind
+from rnnstream.models.lone_cell import LoneCell
+from rnnstream.models.recording import Frames
 from rnnstream.ops.arguments import as_frames, check_type, gate_matrix, in_layout, read_x, vector
 from rnnstream.ops.config import LSTMDirectionMode as Mode
 from rnnstream.ops.config import LSTMLayerConfig
@@ -70,6 +70,10 @@ class LSTMLayerWeights:
         return Reverse(layers[0]) if config.direction_mode is Mode.BWD else layers[0]
 
 
+def _cell(activations: Any, cell_clip: float, **weights: Any) -> Lstm:
+    return Lstm(activations=activations, cell_clip=cell_clip, **weights)
+
+
 class _Call:
     """The checked arguments of either op."""
 
@@ -81,23 +85,25 @@ class _Call:
         wanted, self.units = len(self.weights[0]["w_x"]), len(self.weights[0]["w_h"])
         if inputs != wanted:
             raise ValueError(f"x has {inputs} inputs in layout {config.layout}, but weights take {wanted}.")
-        frames = Frames(steps, self.rows, self.dtype)
+        frames = Frames(steps)
         self.empty: Array | slice | None = None if steps else slice(None)
         if max_ts_length is not None:
             lengths = as_lengths(as_exact("max_ts_length", max_ts_length, FLOAT64, (self.rows,)), steps, self.rows)
             self.empty = lengths == 0
             if config.direction_mode is Mode.BWD:
-                frames.mask = (np.arange(steps, 0, -1)[:, None] <= lengths).view(np.uint8)
+                frames = Frames(steps, mask=np.arange(steps, 0, -1)[:, None] <= lengths)
             else:
-                frames.lengths = lengths
-        if config.direction_mode is Mode.BWD:
-            frames.reverse = True
-        self.frames = [frames] if config.directions == 1 else [frames, replace(frames, reverse=True)]
+                frames = Frames(steps, lengths)
+        self.frames, options = frames, (tuple(config.activations), float(config.cell_clip))
+        self.cells = [
+            LoneCell(_cell, arrays, *options, reverse=k > 0 or config.direction_mode is Mode.BWD)
+            for k, arrays in enumerate(self.weights)
+        ]
         self.state = self.join("c_last", c_last, "y_last", y_last)
 
     def join(self, c_name: str, c: Any, y_name: str, y: Any) -> Array:
         """A state or its gradient as (direction, row, c then y). Rows of length 0 get zeros."""
-        state = np.zeros((len(self.frames), self.rows, 2 * self.units), self.dtype)
+        state = np.zeros((len(self.cells), self.rows, 2 * self.units), self.dtype)
         for name, value, part in zip((c_name, y_name), (c, y), self.split(state), strict=True):
             if value is not None:
                 part[...] = as_exact(name, value, self.dtype, part.shape)
@@ -108,11 +114,6 @@ class _Call:
     def split(self, state: Array) -> tuple[Array, Array]:
         state = state if len(state) == 2 else state[0]
         return state[..., : self.units], state[..., self.units :]
-
-    def cell(self, direction: int, backward: bool = False) -> Cell:
-        options: dict[str, Any] = {"activations": self.config.activations, "cell_clip": self.config.cell_clip}
-        options.update(self.weights[direction])
-        return Lstm(**options).build(as_is, self.frames[0].form, backward)
 
     def sequence(self, given: Any = None) -> tuple[Array, list[Array]]:
         """Return `h`, new or else its given gradient, and each direction's (time, row, unit) share of it."""
@@ -139,8 +140,8 @@ def lstm_layer(
     call = _Call(x, weights, config, c_last, y_last, max_ts_length)
     h, shares = call.sequence()
     adds = config.direction_mode is Mode.BIDIR_SUM
-    for k, frames in enumerate(call.frames):
-        y = advance(call.cell(k), frames, call.x, call.state[k], out=None if k and adds else shares[k])[0]
+    for k, cell in enumerate(call.cells):
+        (y,) = cell.advance(call.frames, call.x, call.state[k], *([] if k and adds else [shares[k]]))
     if adds:
         shares[0] += y
     c, y = call.split(call.state)
@@ -168,18 +169,18 @@ def lstm_layer_bp(
         dh[...] = 0
     dstate = call.join("dl_dc_last", dl_dc_last, "dl_dh_last", dl_dh_last)
     results = []
-    for k, frames in enumerate(call.frames):
-        tape = record(call.cell(k), frames, call.x, call.state[k]).tape
-        results.append(unwind("lstm", call.cell(k, True), call.weights[k], frames, call.x, tape, shares[k], dstate[k]))
+    for k, cell in enumerate(call.cells):
+        _, tape = cell.record(call.frames, call.x, call.state[k])
+        results.append(cell.unwind(call.frames, tape, [shares[k]], dstate[k]))
     dx, d = results[0]
     if len(results) == 2:
-        dx, d = dx + results[1][0], {name: np.stack([d[name], results[1][1][name]]) for name in d.keys() - {"w"}}
+        dx, d = dx + results[1][0], {name: np.stack([d[name], results[1][1][name]]) for name in d}
     dc, dy = call.split(dstate)
     return LSTMLayerGradients(
         in_layout(dx, config.layout),
         d["w_x"],
         d["w_h"],
-        None if weights.bias is None else d["bias"],
+        d.get("bias"),
         None if y_last is None else dy,
         None if c_last is None else dc,
         d.get("peepholes"),

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT64, Array, as_exact
-from rnnstream.engine.cells import Cell, SruCell
+from rnnstream.graph.cells import Sru
 from rnnstream.layers.recurrent import SRU
-from rnnstream.models.backprop import Frames, advance, record, unwind
+from rnnstream.models.lone_cell import LoneCell
+from rnnstream.models.recording import Frames
 from rnnstream.ops.arguments import CellWeights, as_frames, check_type, in_layout, read_x, vector
 
 
@@ -38,8 +39,11 @@ class SRUWeights(CellWeights):
         units = min(w.shape)
         return w if len(w) == units else w.T, vector("bias", self.bias, dtype, (2 * units,), (1, 2 * units))
 
-    def _cell(self, dtype: np.dtype[Any], form: str, backward: bool = False) -> Cell:
-        return SruCell(*self._parts(dtype), form, backward)
+    def _cell(self, dtype: np.dtype[Any], gates: bool = True) -> LoneCell:
+        w, bias = self._parts(dtype)
+        return LoneCell(
+            Sru, {"w_x": w, "bias": np.zeros(2 * len(w), dtype) if bias is None else bias.reshape(-1)}, gates=gates
+        )
 
     def to_layer(self, dtype: Any = "float32") -> SRU:
         w, bias = self._parts(FLOAT64)
@@ -50,20 +54,20 @@ def sru_cell(x: Any, c_last: Any, weights: SRUWeights) -> SRUOutputs:
     """One step on `x` of shape (batch, units)."""
     x = read_x(x, "NS")
     step = check_type("weights", weights, SRUWeights)._steps.get(x.dtype)
-    step = step or weights._single_step(x.dtype, x.dtype, lambda: weights._cell(x.dtype, "plain"))
+    step = step or weights._single_step(x.dtype, x.dtype, weights._cell(x.dtype))
     c, h = step.run(x, ("c_last",), (c_last,))
     return SRUOutputs(h, c)
 
 
 def _read_sru(
-    x: Any, initial_c: Any, weights: SRUWeights, mask: Any
-) -> tuple[Array, Array, Array | None, Cell, Frames]:
+    x: Any, initial_c: Any, weights: SRUWeights, mask: Any, gates: bool
+) -> tuple[Array, Array, Array | None, LoneCell, Frames]:
     x = read_x(x, "NST")
     rows, _, steps = x.shape
-    frames = Frames(steps, rows, x.dtype)
-    cell = check_type("weights", weights, SRUWeights)._cell(x.dtype, frames.form)
-    x = as_frames(as_exact("x", x, x.dtype, (rows, cell.units, steps)), "NST")
-    state = as_exact("initial_c", initial_c, x.dtype, (rows, cell.units)).copy()
+    frames = Frames(steps)
+    cell = check_type("weights", weights, SRUWeights)._cell(x.dtype, gates)
+    x = as_frames(as_exact("x", x, x.dtype, (rows, cell.cell.units, steps)), "NST")
+    state = as_exact("initial_c", initial_c, x.dtype, (rows, cell.cell.units)).copy()
     if mask is not None:
         mask = as_exact("mask", mask, x.dtype, state.shape)
         x = x * mask
@@ -72,8 +76,8 @@ def _read_sru(
 
 def sru(x: Any, initial_c: Any, weights: SRUWeights, *, mask: Any = None) -> SRUOutputs:
     """Run `x` of shape (batch, units, steps). `mask`, (batch, units), multiplies every frame."""
-    x, state, _, cell, frames = _read_sru(x, initial_c, weights, mask)
-    h, c = advance(cell, frames, x, state, gates=True)
+    x, state, _, cell, frames = _read_sru(x, initial_c, weights, mask, True)
+    h, c = cell.advance(frames, x, state)
     return SRUOutputs(in_layout(h, "NST"), in_layout(c, "NST"))
 
 
@@ -81,16 +85,14 @@ def sru_bp(
     x: Any, initial_c: Any, weights: SRUWeights, c: Any, dl_dc_last: Any, dl_dh: Any, *, mask: Any = None
 ) -> SRUGradients:
     """The gradients of `sru`, whose output `c` is used as given."""
-    x, state, mask, cell, frames = _read_sru(x, initial_c, weights, mask)
-    units, shape = cell.units, in_layout(x, "NST").shape
+    x, state, mask, cell, frames = _read_sru(x, initial_c, weights, mask, False)
+    units, shape = cell.cell.units, in_layout(x, "NST").shape
     c, dy = (as_frames(as_exact(name, a, x.dtype, shape), "NST") for name, a in (("c", c), ("dl_dh", dl_dh)))
     dc = as_exact("dl_dc_last", dl_dc_last, x.dtype, state.shape).copy()
-    tape = record(cell, frames, x, state).tape
-    # A row of the tape is the previous c, then z, the arguments of f and r, c and x.
-    tape[..., 4 * units : 5 * units] = c
-    tape[1:, :, :units] = tape[:-1, :, 4 * units : 5 * units]
-    backward = weights._cell(x.dtype, frames.form, True)
-    dx, d = unwind("sru", backward, {}, frames, tape[..., 5 * units :], tape, dy, dc)
+    _, tape = cell.record(frames, x, state)
+    # A row of the tape starts with z, the arguments of f and r, c, and the previous c.
+    tape[..., 3 * units : 4 * units], tape[1:, :, 4 * units : 5 * units] = c, c[:-1]
+    dx, d = cell.unwind(frames, tape, [dy], dc)
     dw = d["w_x"] if len(weights.weights) == units else d["w_x"].T
     db = d["bias"] if weights.bias is None else d["bias"].reshape(np.shape(weights.bias))
     return SRUGradients(in_layout(dx if mask is None else dx * mask, "NST"), dw, db, dc)

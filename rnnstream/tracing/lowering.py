@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from rnnstream.graph.frame import Graph, Port, StateArray
 from rnnstream.graph.lengths import NoRuleError
 from rnnstream.graph.node import Part, Seeded
 from rnnstream.graph.temporal import Fold, Recur
+from rnnstream.graph.weights import Weight, part_of
 from rnnstream.tracing.builder import Builder
 from rnnstream.tracing.loops import close_loop
 from rnnstream.tracing.simplify import fuse_into_products, needed
@@ -108,13 +110,16 @@ def _with_state(tracer: Tracer, graph: Graph, names: Mapping[int, str], op: Op) 
             parts.append(Part(name, None if is_whole else elements))
     elif tracer.is_constant(initial):
         sizes = node.cell.state if isinstance(node, Recur) else {"state": len(initial)}
-        numbers = tracer.numbers(tracer.constant_at(initial)).reshape(-1, sum(sizes.values()))
+        numbers = tracer.constant_at(initial.reshape(-1, sum(sizes.values())))
         count = tracer.shared["own states"] = tracer.shared.get("own states", -1) + 1
-        for name, array in zip(sizes, np.split(numbers, np.cumsum(list(sizes.values()))[:-1], axis=1), strict=True):
-            graph.state[f"{count}.{name}"] = StateArray(array.shape, array.copy() if array.any() else None)
-        for row in range(len(numbers)):
+        for name, edges in zip(sizes, pairwise(accumulate(sizes.values(), initial=0)), strict=True):
+            array = part_of(numbers, 1, *edges)
+            graph.state[f"{count}.{name}"] = StateArray(
+                array.shape, array if isinstance(array, Weight) or array.any() else None
+            )
+        for row in range(numbers.shape[0]):
             for name, size in sizes.items():
-                parts.append(Part(f"{count}.{name}", np.arange(size) + row * size if len(numbers) > 1 else None))
+                parts.append(Part(f"{count}.{name}", np.arange(size) + row * size if numbers.shape[0] > 1 else None))
     else:
         return op
     operands = [*op.operands[:index], np.zeros((1, 1), np.int64), *op.operands[index + 1 :]]

@@ -13,7 +13,7 @@ from rnnstream.tracing import layout, reductions, sizes
 from rnnstream.tracing.elementwise import as_truth, exact, multiply, wrapped
 from rnnstream.tracing.indexing import getitem
 from rnnstream.tracing.layout import as_tensor, expand_dims, reshape, transpose
-from rnnstream.tracing.tensor import Operand, Tensor
+from rnnstream.tracing.tensor import Operand, Tensor, memory_order
 from rnnstream.tracing.tracer import FIRST, SECOND, ZERO, active, select
 
 # Groups narrower than a vector gain nothing by staying apart, while one block-diagonal matrix is small.
@@ -47,10 +47,13 @@ def _contracted(a: Array | Constant, b: Array | Constant, constant: tuple[bool, 
     assert isinstance(a, np.ndarray)
     if constant[1]:
         return product(a.swapaxes(0, 1).reshape(m, groups * k), b).reshape(m, groups, n).swapaxes(0, 1)
-    operands = [a.reshape(groups, m * k), reshape(b, (groups, k * n))]
     if not k:
         return np.full((groups, m, n), ZERO, np.int64)
-    return active().emit(PairProduct(a=FIRST, b=SECOND, depth=k), operands, m * n)[0].reshape(groups, m, n)
+    assert isinstance(b, np.ndarray)
+    turns_a, turns_b = (min(x.shape[1:]) > 1 and memory_order(x[0]) == [1, 0] for x in (a, b))
+    operands = [(x.swapaxes(1, 2) if turns else x).reshape(groups, -1) for x, turns in ((a, turns_a), (b, turns_b))]
+    node = PairProduct(a=FIRST, b=SECOND, depth=k, turns_a=turns_a, turns_b=turns_b)
+    return active().emit(node, operands, m * n)[0].reshape(groups, m, n)
 
 
 def _pair(a: Operand, b: Operand, summed: list[int]) -> Any:

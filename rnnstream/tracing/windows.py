@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT32
-from rnnstream.graph.stateless import SHORTEST_RUN, Reduce
+from rnnstream.graph.plan import SHORTEST_RUN
+from rnnstream.graph.stateless import Reduce
 from rnnstream.graph.weights import Constant
 from rnnstream.tracing import along_time, layout, reductions, sizes
 from rnnstream.tracing.elementwise import add, apply, divide, where, with_axis_innermost

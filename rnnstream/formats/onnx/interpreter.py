@@ -80,11 +80,11 @@ class Interpreter(Walk):
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"more than {len(results)} of its outputs")
         if op == "Constant":
-            results = (_as_weight(node.outputs[0], results[0], 2),)
+            results = (_as_weight(node.outputs[0], results[0], 2),) if results[0].any() else results
         return {name: y for name, y in zip(node.outputs, results, strict=False) if name}
 
 
 def _as_weight(name: str, array: Array, smallest: int) -> Any:
-    """Arrays of floats are trainable. Scalars are settings, and so is a Constant node of one number."""
+    """Arrays of floats are trainable. Scalars are settings, and so is a Constant node of one number or of zeros."""
     is_weight = array.dtype in (np.float32, np.float64) and array.ndim and array.size >= smallest
     return active().weight(name, array) if is_weight else array

@@ -49,6 +49,9 @@ def from_torch(
         raise ValueError(f"{' and '.join(options)} can apply to a state dict, not to a module.")
     if example is None and (time_axis is not None or state is not None):
         raise TypeError("time_axis and state need an example: from_torch(module, example, ...).")
+    if time_axis is None and state is None and hasattr(source, "_as_layer"):
+        layer: Model = source._as_layer()
+        return layer.with_precision(precision or layer.precision).with_layout(layout or layer.layout)
     if example is None and (convolution := leading_convolution(source)) is None:
         return to_layers(source, precision or "float32", layout, **options)
     from rnnstream.formats.torch.traced import trace_module

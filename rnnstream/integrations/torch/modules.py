@@ -9,13 +9,13 @@ import torch
 from rnnstream.common.arrays import Array
 from rnnstream.integrations.torch import stock
 from rnnstream.integrations.torch.direction import run_direction
-from rnnstream.models.backprop import Frames
+from rnnstream.models.recording import Frames
 
 
 def _frames(x: torch.Tensor, inputs: int, lengths: Array | None = None) -> Frames:
     if x.shape[2] != inputs:
         raise RuntimeError(f"input must have {inputs} features, got {x.shape[2]}.")
-    return Frames(x.shape[0], x.shape[1], np.dtype(f"f{x.element_size()}"), lengths, threads=torch.get_num_threads())
+    return Frames(x.shape[0], lengths, threads=torch.get_num_threads())
 
 
 def _time_first(x: torch.Tensor, batch_first: bool) -> torch.Tensor:
@@ -71,7 +71,7 @@ def _run_stack(
         for suffix in suffixes:
             weights = {name: getattr(module, f"{name}_l{layer}{suffix}") for name in names}
             _check_shapes(module, weights, x.shape[2])
-            y, final = run_direction(kind, frames.turned() if suffix else frames, x, state[len(finals)], weights)
+            y, final = run_direction(stock.Direction(kind, frames, bool(suffix)), x, state[len(finals)], weights)
             ys.append(y)
             finals.append(final)
         x = torch.cat(ys, 2) if len(ys) > 1 else ys[0]
@@ -160,7 +160,7 @@ class SRU(torch.nn.Module):
             elif {name: tuple(tensor.shape) for name, tensor in weights.items()} != self._shapes():
                 raise RuntimeError(f"The parameters of layer {layer} must have the shapes {self._shapes()}.")
             else:
-                x, final = run_direction("sru", _frames(x, self.hidden_size), x, state, weights)
+                x, final = run_direction(stock.Direction("sru", _frames(x, self.hidden_size)), x, state, weights)
             finals.append(final)
         c = torch.stack(finals)
         return _like_input(x, single, self.batch_first), c.squeeze(1) if single else c

@@ -1,14 +1,20 @@
 """One direction of one layer in PyTorch's own operators, for the calls that our kernels cannot serve."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from rnnstream.models.backprop import Frames
+from rnnstream.models.recording import Frames
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Direction(NamedTuple):
+    kind: str
+    frames: Frames
+    reverse: bool = False
 
 
 def kernels_serve(*tensors: Any) -> bool:
@@ -29,16 +35,17 @@ def kernels_serve(*tensors: Any) -> bool:
 
 
 def run_direction(
-    kind: str, frames: Frames, x: torch.Tensor, state: torch.Tensor, *weights: torch.Tensor
+    way: Direction, x: torch.Tensor, state: torch.Tensor, *weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """On (time, row, feature) frames and a state of c then y. `weights` are in PyTorch's order."""
+    kind, frames, reverse = way
     if kind == "sru":
         y, final = sru(x, state, *weights)
         return y, final
-    lengths = torch.full((frames.rows,), frames.steps) if frames.lengths is None else torch.tensor(frames.lengths)
+    lengths = torch.full((x.shape[1],), frames.steps) if frames.lengths is None else torch.tensor(frames.lengths)
     time = torch.arange(frames.steps)[:, None]
-    order = torch.where(time < lengths, lengths - 1 - time, time) if frames.reverse else time
-    places = order, torch.arange(frames.rows)
+    order = torch.where(time < lengths, lengths - 1 - time, time) if reverse else time
+    places = order, torch.arange(x.shape[1])
     packed = pack_padded_sequence(x[places], lengths)
     # One layer in one direction, with no dropout.
     settings = (len(weights) > 3, 1, 0.0, True, False)

@@ -133,6 +133,8 @@ cdef inline void lstm_backward_units(
         dc = pick(equal(magnitude(v.c), splat(cell.cell_clip)), splat(0), dc)
     cdef vec d_i = dc * v.g * gate_slope(cell, v.a_i, v.i, plain)
     cdef vec d_f = dc * c_last * gate_slope(cell, v.a_f, v.f, plain)
+    if not plain and cell.coupled:
+        d_i, d_f = dc * (v.g - c_last) * gate_slope(cell, v.a_i, v.i, plain), splat(0)
     put(dp + cell.offset[0], d_i, n)
     put(dp + cell.offset[1], d_f, n)
     put(dp + cell.offset[2], dc * v.i * candidate_slope(cell, v.a_g, v.g, plain), n)

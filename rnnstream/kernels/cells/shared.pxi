@@ -58,12 +58,17 @@ cdef inline vec blend(vec weight, vec a, vec b) noexcept nogil:
     return muladd(splat(1) - weight, b, weight * a)
 
 
+cdef inline vec limited_slope(const Formula* formula, vec x, vec y, double limit) noexcept nogil:
+    cdef vec inside = slope(formula, x, y)
+    return pick(less(splat(limit), magnitude(x)), splat(0), inside) if limit else inside
+
+
 cdef inline vec gate_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:
-    return sigmoid_slope(x, y) if plain else slope(&cell.gate, x, y)
+    return sigmoid_slope(x, y) if plain else limited_slope(&cell.gate, x, y, cell.gate_clip)
 
 
 cdef inline vec candidate_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:
-    return tanh_slope(x, y) if plain else slope(&cell.candidate, x, y)
+    return tanh_slope(x, y) if plain else limited_slope(&cell.candidate, x, y, cell.gate_clip)
 
 
 cdef inline vec output_slope(const Gates* cell, vec x, vec y, bint plain) noexcept nogil:

@@ -3,7 +3,7 @@
 cdef inline void sru_units(
     const Gates* cell, const void* batch, Py_ssize_t row, Py_ssize_t j, Py_ssize_t n, bint plain
 ) noexcept nogil:
-    """State: c. Tape: z, a_f, a_r, c, x. Gates: c."""
+    """State: c. Tape: z, a_f, a_r, c. Gates: c."""
     cdef const Batch* b = <const Batch*>batch
     cdef Py_ssize_t width = cell.width
     cdef const real* p = row_of(b.p, row) + j
@@ -21,7 +21,6 @@ cdef inline void sru_units(
         put(kept + width, a_f, n)
         put(kept + 2 * width, a_r, n)
         put(kept + 3 * width, c, n)
-        put(kept + 4 * width, x, n)
     if b.gates.data:
         put(row_of(b.gates, row) + j, c, n)
 
@@ -44,7 +43,7 @@ cdef inline void sru_backward_units(
     cdef vec dc = muladd(dy * r, tanh_slope(c, h), get(dstate, n))
     put(dp + cell.offset[0], dc * sigmoid_complement(a_f, f), n)
     put(dp + cell.offset[1], dc * (get(row_of(b.last, row) + j, n) - z) * sigmoid_slope(a_f, f), n)
-    put(dp + cell.offset[2], dy * (h - get(tape + 4 * width, n)) * sigmoid_slope(a_r, r), n)
+    put(dp + cell.offset[2], dy * (h - get(row_of(b.last, row) + width + 1 + j, n)) * sigmoid_slope(a_r, r), n)
     put(row_of(b.dx, row) + j, dy * sigmoid_complement(a_r, r), n)
     put(dstate, dc * f, n)
 

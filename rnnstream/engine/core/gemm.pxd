@@ -1,5 +1,5 @@
 # The interface to blas.pyx, which is reached through a pointer so that SciPy loads only when needed.
-from rnnstream.kernels.table cimport Rows
+from rnnstream.kernels.structs cimport Rows
 
 
 cdef struct Factor:

@@ -1,13 +1,14 @@
 # Frames in the caller's memory, and which of them are live.
 from libc.stdint cimport int64_t, uint8_t
 
-from rnnstream.kernels.table cimport Rows, from_row, rows_at
+from rnnstream.kernels.structs cimport Rows, from_row, rows_at
 
 
 cdef enum Element:
     FLOAT32 = 4
     FLOAT64 = 8
     INT64 = 9  # inputs only
+    INT32 = 5  # a plan's tables only
 
 
 cdef struct Sequence:
@@ -37,16 +38,23 @@ cdef struct Call:
     char** lines  # optional: where each row's state is, in place of `state`
     const Py_ssize_t* lengths  # optional
     const uint8_t* mask  # optional: (steps, rows), contiguous
+    const uint8_t* resets  # likewise
+    const char* initial  # the line to which a reset returns, or NULL for zeros
+    Rows stopped  # optional: for each row, a line to which a reset first adds its state
     int failed  # 0, or the number of the check that failed
     Rows saved  # the state as it was, while a call that may be undone is under way
 
 
 cdef inline Call new_call(Py_ssize_t steps, Py_ssize_t rows, Sequence* sequences, Rows state) noexcept nogil:
-    return Call(steps, rows, sequences, state, NULL, NULL, NULL, 0, rows_at(NULL, 0))
+    return Call(steps, rows, sequences, state, NULL, NULL, NULL, NULL, NULL, rows_at(NULL, 0), 0, rows_at(NULL, 0))
 
 
 cdef inline bint is_live(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
     return (not call.lengths or t < call.lengths[row]) and (not call.mask or call.mask[t * call.rows + row])
+
+
+cdef inline bint is_reset(const Call* call, Py_ssize_t t, Py_ssize_t row) noexcept nogil:
+    return call.resets and call.resets[t * call.rows + row] and (not call.lengths or t < call.lengths[row])
 
 
 cdef inline Rows state_of(const Call* call, Py_ssize_t row) noexcept nogil:

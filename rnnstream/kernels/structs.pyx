@@ -1,0 +1,1 @@
+"""The kernels' numbers for functions and reductions, for Python."""
