@@ -6,6 +6,7 @@ MKL, whose thresholds are unpublished, has one.
 import ctypes
 import platform
 
+import numpy as np
 from scipy.linalg import cython_blas
 
 from cpython.pycapsule cimport PyCapsule_New
@@ -23,6 +24,7 @@ cdef enum:
     FEWEST_GEMM_ROWS = 4
     CACHED_CALL = 32768  # weights that stay in cache from one row's gemv to the next
     MOST_ROWS = 256  # of the result, in one call
+    MOST_ROWS_OF_GRADIENT = 72  # whose sums are long, and so are cut less often
     FEWEST_COLUMNS = 64
     BAND = 256  # columns of a weight gradient in one task
     SLAB = 1 << 22  # elements of its left factor between looks at the watch
@@ -71,8 +73,9 @@ cdef void call_blas(const Gemm* g, floating* c, char* a, char* b, int m, int n, 
 
 cdef void gemm(const Gemm* g) noexcept nogil:
     """All three sizes are at least 1."""
+    cdef Py_ssize_t most_rows = MOST_ROWS_OF_GRADIENT if g.a.transposed else MOST_ROWS
     cdef bint overlapping = not g.a.transposed and g.a.lines.stride < g.k * g.itemsize
-    cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, <Py_ssize_t>MOST_ROWS)
+    cdef Py_ssize_t i, j, k, rows = 1 if g.m < FEWEST_GEMM_ROWS or overlapping else min(g.m, most_rows)
     cdef bint rereads = rows == 1 < g.m
     cdef Py_ssize_t gemv = LARGEST_GEMV[g.itemsize == 8]
     cdef Py_ssize_t largest = min(gemv, <Py_ssize_t>CACHED_CALL) if rereads else gemv if rows == 1 else LARGEST_GEMM
@@ -113,8 +116,17 @@ cdef void gemm_band(void* job, Py_ssize_t band, Scratch* scratch) noexcept nogil
         g.accumulate, left = True, left - g.k
 
 
-def outer_sum(const floating[:, :] a, const floating[:, :] b, floating[:, :] out, Py_ssize_t threads):
-    """out = a.T @ b, the shape of every weight gradient. The rows of all three must be contiguous."""
+def outer_sum(a, b, out, Py_ssize_t threads):
+    """Return a.T @ b, the shape of every weight gradient, in `out` if that is given. All rows must be contiguous."""
+    out = np.empty((a.shape[1], b.shape[1]), a.dtype) if out is None else out
+    if a.itemsize == 4:
+        sum_products[float](a, b, out, threads)
+    else:
+        sum_products[double](a, b, out, threads)
+    return out
+
+
+cdef sum_products(const floating[:, :] a, const floating[:, :] b, floating[:, :] out, Py_ssize_t threads):
     cdef Gemm g
     g.itemsize, g.m, g.n, g.k = sizeof(floating), a.shape[1], b.shape[1], a.shape[0]
     if not g.k:

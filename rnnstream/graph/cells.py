@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -96,11 +97,15 @@ class Cell(ABC):
     def gradients(self, outer: Outer, state: Array, seen: Array, dp: Array) -> dict[str, Array]:
         """By weight. `seen` has what the products saw at each step: the last output if they do, 1, and x."""
 
-    def totals(self, outer: Outer, tape: Array, dp: Array) -> list[tuple[Constant, Array]]:
+    @cached_property
+    def _tape_columns(self) -> tuple[slice, slice, dict[str, Any]]:
         start, end = self.kept_size, self.kept_size + self.state_size
-        seen = tape[:, end - self.state.get("y", 0) : end + 1 + self.inputs]
-        gradients = self.gradients(outer, tape[:, start:end], seen, dp)
-        return [(weight, gradients[name]) for name, weight in self.weights.items()]
+        return slice(start, end), slice(end - self.state.get("y", 0), end + 1 + self.inputs), self.weights
+
+    def totals(self, outer: Outer, tape: Array, dp: Array) -> list[tuple[Constant, Array]]:
+        state, seen, weights = self._tape_columns
+        gradients = self.gradients(outer, tape[:, state], tape[:, seen], dp)
+        return [(weight, gradients[name]) for name, weight in weights.items()]
 
     def record(self, backward: bool = False) -> list[Any]:
         parts = self.parts(backward)
@@ -163,10 +168,11 @@ class FedBack(Cell):
         return Parts(self.w_x, self.bias, w_h=self.w_h, activations=self.activations, gate_clip=self.gate_clip)
 
     def gradients(self, outer: Outer, state: Array, seen: Array, dp: Array) -> dict[str, Array]:
-        return self._by_weight(outer(seen, dp[:, : self.gates * self.units]))
+        return self._by_weight(outer(seen, dp[:, : self.w_x.shape[1]]))
 
     def _by_weight(self, dw: Array) -> dict[str, Array]:
-        return {"w_h": dw[: self.outputs], "bias": dw[self.outputs], "w_x": dw[self.outputs + 1 :]}
+        outputs = self.w_h.shape[0]
+        return {"w_h": dw[:outputs], "bias": dw[outputs], "w_x": dw[outputs + 1 :]}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -222,7 +228,7 @@ class Lstm(FedBack):
         )
 
     def gradients(self, outer: Outer, state: Array, seen: Array, dp: Array) -> dict[str, Array]:
-        gradients, units = super().gradients(outer, state, seen, dp), self.units
+        gradients, units = super().gradients(outer, state, seen, dp), self.w_x.shape[1] // 4
         if self.peepholes is not None:
             d_i, d_f, _, d_o, c = (dp[:, k * units : (k + 1) * units] for k in (*self.order, 4))
             pairs = (d_i, state[:, :units]), (d_f, state[:, :units]), (d_o, c)

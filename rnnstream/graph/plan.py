@@ -1,6 +1,7 @@
 """From a frame's graph to the engine's plan: a list of numbers, and the constants that those name."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,19 +32,19 @@ class Schedule:
     ) -> None:
         self.dtype, self.collapsed = np.dtype(f"f{itemsize}"), set() if streaming else schedule.collapsed_values(graph)
         writer = PlanWriter(graph, slots, spans, itemsize, self.collapsed)
-        self.words, self.tables = np.array(writer.plan(state_size), np.float64), writer.tables
-        self.errors = tuple(writer.errors)
+        self.words, self.errors = np.array(writer.plan(state_size), np.float64), tuple(writer.errors)
+        self.tables = writer.tables
 
-    def table(self, number: int, weights: Mapping[str, Array]) -> Array:
+    def table(self, weights: Mapping[str, Array], number: int) -> Array:
         constant, is_matrix = self.tables[number]
         if is_matrix is None:
             return constant  # type: ignore[no-any-return]
         array = evaluate(constant, weights, self.dtype)
-        array = array if is_matrix else np.ascontiguousarray(array).reshape(1, -1)
+        array = array if is_matrix else array.ravel()[None]
         return array if array.flags.aligned else array.copy()
 
     def load(self, weights: Mapping[str, Array], form: Form) -> Plan:
-        return Plan(self.words, lambda number: self.table(number, weights), self.dtype.itemsize, form, self.errors)
+        return Plan(self.words, partial(self.table, weights), self.dtype.itemsize, form, self.errors)
 
 
 class Number(NamedTuple):

@@ -38,6 +38,11 @@ class Program:
         return Adjoint(self.timing, self.state)
 
     @cached_property
+    def has_learnt_start(self) -> bool:
+        """Whether the initial state depends on the weights."""
+        return bool(self.timing.lead or self.state.learnt)
+
+    @cached_property
     def why_no_resets(self) -> str | None:
         """Episodes must not meet other than through the state."""
         held = values_held_for_sequences(self.graph, rates_of(self.graph)) if self.folds else set()

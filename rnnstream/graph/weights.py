@@ -201,6 +201,7 @@ def pull_back(recipes: list[Weight], gradients: dict[Weight, Array], weights: Ma
             continue
         if not part.operands:
             accumulate(by_name, part.setting, d)
+            continue
         shapes = [operand.shape for operand in part.operands]
         for index, operand in enumerate(part.operands):
             if isinstance(operand, Weight):
@@ -219,8 +220,12 @@ def _values(constants: tuple[Constant, ...], weights: Mapping[str, Array], dtype
 
 
 def evaluate(constant: Constant, weights: Mapping[str, Array], dtype: np.dtype[Any]) -> Array:
-    if not (isinstance(constant, Weight) and constant.operands):
-        return _value(constant, weights, dtype, {})
+    if isinstance(constant, Weight):
+        # The usual cases, in the calls that cost least.
+        if not constant.operands:
+            return weights[constant.setting].astype(dtype, copy=False)
+        if constant.step in ("transpose", "reshape"):
+            return getattr(evaluate(constant.operands[0], weights, dtype), constant.step)(constant.setting)  # type: ignore[no-any-return]
     with np.errstate(all="ignore"):
         return _value(constant, weights, dtype, {})
 

@@ -39,6 +39,8 @@ def moved_back(d: Array, moved: Array, shape: Shape) -> Array:
 def read_dy(dy: Any, shapes: Mapping[str, Shape], dtype: np.dtype[Any]) -> list[Array]:
     """An output that is None, or left out, has zeros."""
     names = list(shapes)
+    if type(dy) is np.ndarray and len(names) == 1:
+        return [as_exact("dy", dy, dtype, shapes[names[0]])]
     if dy is None or isinstance(dy, Mapping):
         dy = dict.fromkeys(names) | dict(dy or {})
     return [
@@ -63,9 +65,9 @@ class Pullback:
     def __init__(
         self, model: "Model", binder: Binder, where: Arrangement, given: Mapping[str, Any], state: Any
     ) -> None:
-        self._model, self._binder, self._where, self._weights = model, binder, where, model._named_weights()
+        self._model, self._binder, self._where, self._weights = model, binder, where, model._weight_arrays
         self._given_shapes = {name: np.shape(value) for name, value in given.items()}
-        self._own_keys = tuple(state or ())
+        self._own_keys = tuple(state or ()) if model._program.has_learnt_start else ()
         self._shapes: dict[str, Shape] = {}  # of the outputs
         self._call: padded.Call | None = None
 
@@ -94,7 +96,7 @@ class Pullback:
         dxs, dlines, stopped, constants = unwind(
             program, self._weights, self._tape, buffers, dlines, self._frames, input_gradient
         )
-        if program.timing.lead or program.state.learnt:
+        if program.has_learnt_start:
             dline = dlines.sum(0, keepdims=True) * ~states.marked(self._own_keys)
             self._through_initial_state(dline if stopped is None else dline + stopped.sum(0), constants)
         dx: dict[str, Any] = {}

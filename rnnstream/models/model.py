@@ -86,7 +86,7 @@ class Model(ABC):
     @property
     def weights(self) -> Mapping[str, Array]:
         """Read-only arrays by name."""
-        return MappingProxyType(self._named_weights())
+        return MappingProxyType(self._weight_arrays)
 
     @property
     def _input_ports(self) -> list[Port]:
@@ -125,14 +125,16 @@ class Model(ABC):
 
     def with_weights(self, weights: Mapping[str, Any]) -> Self:
         """Return a model with some or all weights replaced by copies of these."""
-        merged = self._named_weights()
+        merged, dtype = self._weight_arrays.copy(), self.dtype
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights must be a dict with keys from {list(merged)}, got {type(weights).__name__}.")
         for name, array in weights.items():
             if name not in merged:
                 raise KeyError(f"The model has no weight {name!r}; it has {list(merged)}.")
-            merged[name] = read_only(as_exact(name, array, self.dtype, merged[name].shape).copy("K"))
-        return self._rebuilt(merged, self._precision)
+            merged[name] = read_only(as_exact(name, array, dtype, merged[name].shape).copy("K"))
+        model = self._rebuilt(merged, self._precision)
+        model.__dict__["_weight_arrays"] = merged
+        return model
 
     def with_precision(self, precision: Any) -> Self:
         """Return the model in "float32", "float64" or "int16"."""
@@ -165,7 +167,7 @@ class Model(ABC):
 
     def _copy(self, **changes: Any) -> Self:
         copy = type(self).__new__(type(self))
-        copy.__dict__.update(self.__getstate__(), **changes)
+        copy.__dict__ = self.__getstate__() | changes
         if "_program" in self.__dict__ and copy._precision == self._precision:
             copy.__dict__["_program"] = self._program
         return copy
@@ -289,6 +291,10 @@ class Model(ABC):
         return self._stream_binder
 
     @cached_property
+    def _weight_arrays(self) -> dict[str, Array]:
+        return self._named_weights()
+
+    @cached_property
     def _program(self) -> Program:
         return Program(self._build_graph())
 
@@ -302,7 +308,7 @@ class Model(ABC):
 
     @cached_property
     def _state_layout(self) -> StateLayout:
-        states = StateLayout(self._program, self.dtype, self._named_weights(), self._is_traced)
+        states = StateLayout(self._program, self.dtype, self._weight_arrays, self._is_traced)
         if self._program.timing.lead:
             states.initial = states.initial.copy()
             padded.run_lead(self._program.timing, self._plan, states.initial)
@@ -310,7 +316,7 @@ class Model(ABC):
 
     def _new_plan(self, streaming: bool) -> Plan:
         scheduled = self._program.schedule(self.dtype.itemsize, streaming)
-        return scheduled.load(self._named_weights(), FORMS[self._precision])
+        return scheduled.load(self._weight_arrays, FORMS[self._precision])
 
     @cached_property
     def _plan(self) -> Plan:

@@ -1,13 +1,14 @@
 """A program run forward with a tape, and then back. `vjp`, ND4J's ops and the PyTorch modules all do it here."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rnnstream.common.arrays import Array
 from rnnstream.engine.core.records import Form
+from rnnstream.graph.cells import Outer
 from rnnstream.graph.program import Program
 from rnnstream.graph.weights import Weight, accumulate, pull_back
 
@@ -55,12 +56,11 @@ def record(
     return results[:count], results[count:]
 
 
-def _outer(threads: int, a: Array, b: Array, out: Array | None = None) -> Array:
+@cache
+def _outer(threads: int) -> Outer:
     from rnnstream.engine.blas import outer_sum  # SciPy is slow to import
 
-    out = np.empty((a.shape[1], b.shape[1]), a.dtype) if out is None else out
-    outer_sum(a, b, out, threads)
-    return out
+    return lambda a, b, out=None: outer_sum(a, b, out, threads)
 
 
 def unwind(
@@ -82,7 +82,8 @@ def unwind(
         dys + tape, [], dlines, *frames[:4], None, frames.threads, stopped
     )
     arrays, live = dict(zip(ports, dys + tape + results, strict=True)), frames.worth_gathering()
-    outer, gradients = partial(_outer, frames.threads), dict[Weight, Array]()
+    gradients: dict[Weight, Array]
+    outer, gradients = _outer(frames.threads), {}
     for operands, compute in adjoint.totals:
         matrices = []
         for value, offset, count, stride, width, _ in operands:

@@ -13,6 +13,9 @@ from rnnstream.graph.frame import Port
 from rnnstream.graph.program import Program
 from rnnstream.graph.weights import evaluate
 
+# In bytes. Keeping these costs less than hashing them at each step of online training.
+SMALL_WEIGHTS = 2**16
+
 
 class State(Mapping[str, Array]):
     """Named arrays: `state["1.c"]`, or `state.c` where the name allows. Build one as you would a dict.
@@ -142,8 +145,9 @@ class StateLayout:
         return digest.hexdigest()[:20]
 
     def let_go_of_weights(self) -> None:
-        self.fingerprint  # noqa: B018
-        self._weights = {}
+        if sum([array.nbytes for array in self._weights.values()]) > SMALL_WEIGHTS:
+            self.fingerprint  # noqa: B018
+            self._weights = {}
 
     def pack(
         self,
@@ -156,6 +160,13 @@ class StateLayout:
 
         Inputs that hold for the whole sequence come from `given`, else from `state`, else from the `earlier` lines.
         """
+        if type(state) is State and not (self._given or given) and earlier is None and self._map.places is None:
+            origin = state._origin
+            # Its arrays are views of its lines.
+            if type(origin) is StateLayout and origin._map is self._map and hasattr(state, "_lines"):
+                lines, batched = state._lines
+                if (len(lines) if batched else None) == rows:
+                    return lines.astype(self.dtype, order="C")
         lines = self.initial.repeat(len(earlier) if earlier is not None else 1 if rows is None else rows, 0)
         if self._given and earlier is not None:
             lines = np.where(self.renewed, lines, earlier)
@@ -224,7 +235,7 @@ class StateLayout:
             visible = np.zeros((len(lines), self._map.visible), self.dtype)
             np.add.at(visible, (slice(None), self._map.sources), lines)  # type: ignore[arg-type]
             lines = self._in_line_order(visible)
-        return _restored(self.split(lines, batched), None)
+        return self.unpack(lines, batched)
 
     def frames_with_resets(self, resets: Array, frames: int | None = None) -> Array:
         """From a flag for each step to one for each of the engine's frames."""

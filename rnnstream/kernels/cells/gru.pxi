@@ -76,6 +76,7 @@ cdef inline void gru_backward_units(
     cdef real* dstate = row_of(b.dstate, row) + j
     cdef real* dp = row_of(b.dp, row) + j
     cdef GruValues v
+    fetch_earlier(b, tape, dp, width, 5)
     v.a_r, v.a_u = get(tape, n), get(tape + width, n)
     v.p_c, v.q_c = get(tape + 2 * width, n), get(tape + 3 * width, n)
     gru_values(&v, cell, plain)

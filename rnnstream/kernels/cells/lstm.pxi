@@ -117,6 +117,7 @@ cdef inline void lstm_backward_units(
     cdef real* dp = row_of(b.dp, row) + j
     cdef vec c_last = get(row_of(b.last, row) + j, n), dy = get(row_of(b.dy, row) + j, n)
     cdef LstmValues v
+    fetch_earlier(b, tape, dp, width, 6)
     v.a_i, v.a_f = get(tape, n), get(tape + width, n)
     v.a_g, v.a_o = get(tape + 2 * width, n), get(tape + 3 * width, n)
     lstm_memory(&v, cell, c_last, j, n, plain)

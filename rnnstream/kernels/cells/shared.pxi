@@ -25,6 +25,17 @@ cdef inline void for_all_units(Units units, const Gates* cell, const void* batch
                 units(cell, batch, row, j, width - j, False)
 
 
+cdef inline void fetch_earlier(
+    const BackwardBatch* b, const real* tape, const real* dp, Py_ssize_t width, const int blocks
+) noexcept nogil:
+    """A tape is long, and is read in more streams than the processor follows."""
+    cdef int block
+    for block in range(blocks):
+        prefetch(<const char*>(tape + block * width) + 2 * b.tape.stride)
+    for block in range(4):
+        prefetch(<const char*>(dp + block * width) + 2 * b.dp.stride)
+
+
 cdef inline vec limited(vec x, double limit, bint plain) noexcept nogil:
     return x if plain or limit == 0 else clamp(x, -limit, limit)
 
