@@ -1,6 +1,7 @@
 """Compiles the engine once, and the kernels once per instruction set and precision."""
 
 import os
+import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.modified import newer_group
 
 KERNELS = Path("rnnstream/kernels")
+LIBRARY = Path("rnnstream/engine/library.pyx")
 GENERATED = Path("build/generated")
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * bool(os.environ.get("RNNSTREAM_SANITIZE"))
 DIRECTIVES = {
@@ -40,7 +42,14 @@ if os.environ.get("RNNSTREAM_BUILD_PORTABLE16"):
     INSTRUCTION_SETS["portable16"] = ["-DRS_PORTABLE_BYTES=64", "-Wno-psabi", "-O1"]
 
 # Nothing then refers to a module's Python parts, so the compiler drops them.
-WITHOUT_PYTHON = ["-DPyMODINIT_FUNC=static PyObject*"]
+WITHOUT_PYTHON = ["-DPyMODINIT_FUNC=static PyObject*", *["-DPy_NO_ENABLE_SHARED"] * PLATFORM.startswith("win")]
+SHARED_LIBRARY = {
+    "lin": ("so", ["-Wl,--no-undefined", "-Wl,-soname,librnnstream.so"]),
+    "mac": ("dylib", ["-Wl,-install_name,@rpath/librnnstream.dylib"]),
+    "win": ("dll", ["-static-libgcc"]),
+}
+# GCC cannot align the stack for wide vectors on Windows.
+WINDOWS_FLAGS = ["-DMS_WIN64", "-Wa,-muse-unaligned-vector-move"] * PLATFORM.startswith("win")
 KERNEL_FLAGS = [
     *WITHOUT_PYTHON,
     "-fvisibility=hidden",
@@ -64,6 +73,7 @@ def extension(name: str, source: Path, flags: list[str]) -> Extension:
         define_macros=DEFINES,
         extra_compile_args=[
             "-g0",
+            *WINDOWS_FLAGS,
             "-Wno-unused-function",
             *flags,
             *(["-O1", "-g1", "-UCYTHON_INLINE", *SANITIZE] if SANITIZE else []),
@@ -86,7 +96,7 @@ def translated(extensions: list[Extension]) -> list[Extension]:
 
 
 class Build(build_ext):
-    """The kernels are plain objects, which are linked into what uses them."""
+    """The kernels are plain objects, which are linked into one Python module and into the C library."""
 
     def compiled(self, part: Extension) -> str:
         (target,) = self.compiler.object_filenames(part.sources, output_dir=self.build_temp)
@@ -97,10 +107,21 @@ class Build(build_ext):
 
     def build_extensions(self) -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(self.compiled, kernel_builds))
+            *objects, front = pool.map(self.compiled, [*kernel_builds, library])
         (table,) = (part for part in self.extensions if part.name == "rnnstream.kernels.table")
         table.extra_objects, table.depends = objects, table.depends + objects
+        self.library_objects = [front, *(name for name in objects if "float32" in name)]
         super().build_extensions()
+
+    def run(self) -> None:
+        super().run()
+        folder = Path(self.get_ext_fullpath("rnnstream.lib.any")).parent
+        folder.mkdir(exist_ok=True)
+        suffix, flags = SHARED_LIBRARY[PLATFORM[:3] if PLATFORM[:3] in SHARED_LIBRARY else "lin"]
+        command = [*self.compiler.compiler_so, "-shared", *self.library_objects, *flags, *SANITIZE, "-lm"]
+        subprocess.run([*command, "-o", folder / f"librnnstream.{suffix}"], check=True)
+        (folder / "librnnstream.a").unlink(missing_ok=True)
+        self.compiler.create_static_lib(self.library_objects, "rnnstream", str(folder))
 
 
 kernel_builds = translated(
@@ -111,10 +132,14 @@ kernel_builds = translated(
         if (name, precision) != ("avx512vnni", "float64")  # VNNI serves integers only
     ]
 )
+(library,) = translated([extension("rnnstream.engine.library", LIBRARY, ["-O2", *WITHOUT_PYTHON])])
 modules = [
     extension(".".join(source.with_suffix("").parts), source, ["-O2"])
     for source in sorted(Path("rnnstream").rglob("*.pyx"))
+    if source != LIBRARY
 ]
 setup(
-    ext_modules=translated(modules), cmdclass={"build_ext": Build}, options={"build_ext": {"parallel": os.cpu_count()}}
+    ext_modules=translated(modules),
+    cmdclass={"build_ext": Build},
+    options={"build_ext": {"parallel": os.cpu_count()} | ({"compiler": "mingw32"} if os.name == "nt" else {})},
 )

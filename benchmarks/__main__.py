@@ -13,6 +13,7 @@ SECTIONS = {
     "odd": ("layers", (True,)),
     "models": ("models", ()),
     "modules": ("modules", ()),
+    "audio": ("audio", ()),
     "bandwidth": ("bandwidth", ()),
     "realtime": ("realtime", ()),
     "training": ("training", ()),

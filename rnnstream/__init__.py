@@ -2,10 +2,11 @@
 
 import sys
 
-from rnnstream.engine.config import get_include, show_config
+from rnnstream.engine.config import get_include, get_library, show_config
 from rnnstream.formats.load import load
 from rnnstream.formats.torch.importer import from_torch
 from rnnstream.layers.activation import Activation
+from rnnstream.layers.audio import OverlapAdd, SlidingWindow
 from rnnstream.layers.base import Layer
 from rnnstream.layers.combinators import Bidirectional, Last, Masking, Residual, Reverse, Sequential
 from rnnstream.layers.feedforward import Conv1d, Dense, Embedding, LayerNorm, Scale
@@ -38,17 +39,20 @@ __all__ = [
     "LayerNorm",
     "Masking",
     "Model",
+    "OverlapAdd",
     "Pool",
     "Residual",
     "Result",
     "Reverse",
     "Scale",
     "Sequential",
+    "SlidingWindow",
     "State",
     "Stream",
     "from_function",
     "from_torch",
     "get_include",
+    "get_library",
     "load",
     "show_config",
 ]

@@ -133,10 +133,24 @@ def test_bad_csv_is_named_and_the_old_output_survives(cli, tmp_path, text, messa
 def test_wrong_audio_and_clashing_files_are_errors(cli):
     soundfile.write("fast.wav", X, 16000)
     soundfile.write("mono.wav", X[:, 0], 8000)
-    assert "16000 Hz, but the model needs 8000 Hz" in cli("run", "m", "fast.wav", fails=True)
+    assert "must have the model's 8000 Hz" in cli("run", "m", "fast.wav", "--state", "s", fails=True)
     assert "has 1 channels or columns, but the model takes 2" in cli("run", "m", "mono.wav", fails=True)
     assert "different files" in cli("run", "m", "mono.wav", "-o", "./mono.wav", fails=True)
     assert "no such file" in cli("inspect", "missing.onnx", fails=True)
+
+
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_audio_keeps_its_length_rate_and_timing(cli, rate):
+    def louder(block, gain):
+        return rs.OverlapAdd(96, hop=32)(rs.SlidingWindow(96, hop=32)(block) * gain / 3)
+
+    rs.from_function(louder, (32,), given={"gain": (1,)}).with_metadata({"sample_rate": 8000}).save("louder")
+    x = np.sin(np.arange(70_001)[:, None] / rate * [900, 2000, 5000]) * np.hanning(70_001)[:, None] / 4
+    soundfile.write("x.wav", x, rate, "FLOAT")
+    cli("run", "louder", "x.wav", "-o", "y.wav", "--given", "gain=2")
+    y, written_rate = soundfile.read("y.wav")
+    assert (written_rate, y.shape) == (rate, x.shape)
+    assert_allclose(y, 2 * x, atol=1e-4)
 
 
 def test_a_state_file_resumes_in_the_middle_of_a_frame(cli):

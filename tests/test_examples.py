@@ -1,5 +1,6 @@
 """The examples run, and so does every block of Python in the README and the manual."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from numpy.testing import assert_allclose
 from zoo import normal, shared
 
 import rnnstream as rs
+from rnnstream.cli.main import main
 
 soundfile = pytest.importorskip("soundfile")
 pytestmark = pytest.mark.once
@@ -44,19 +46,64 @@ def test_voice_detection():
     assert out.startswith(f"{speaking.argmax() * 0.032:.2f} s to ")
 
 
-def test_denoising(tmp_path):
-    pytest.importorskip("onnx")
+def denoised(tmp_path, model, *flags):
+    """A recording of speech with noise, the speech as DTLN's maker's code finds it, and ours."""
     golden = np.load(shared("models", "dtln", "golden.npz"))
     soundfile.write(tmp_path / "noisy.wav", golden["noisy"], 16000, "FLOAT")
-    example(
-        "denoise.py",
-        *(shared("models", "dtln", f"model_{k}.onnx") for k in (1, 2)),
-        tmp_path / "noisy.wav",
-        tmp_path / "clean.wav",
-    )
+    assert main(["run", str(model), str(tmp_path / "noisy.wav"), "-o", str(tmp_path / "clean.wav"), *flags]) == 0
+    clean = soundfile.read(tmp_path / "clean.wav")[0]
+    assert len(clean) == len(golden["noisy"])
+    return (x[8000:47000] for x in (golden["noisy"], golden["enhanced"], clean))
+
+
+@pytest.fixture
+def dtln(tmp_path):
+    pytest.importorskip("onnx")
+    example("denoise.py", *(shared("models", "dtln", f"model_{k}.onnx") for k in (1, 2)), tmp_path / "dtln.safetensors")
+    return tmp_path / "dtln.safetensors"
+
+
+def test_denoising(tmp_path, dtln):
     # The recording began three hops later, so the two states differ a little.
-    clean, recorded = soundfile.read(tmp_path / "clean.wav")[0][8000:47000], golden["enhanced"][8000:47000]
-    assert np.std(clean - recorded) < np.std(golden["noisy"][8000:47000] - recorded) / 4
+    noisy, recorded, clean = denoised(tmp_path, dtln)
+    assert np.std(clean - recorded) < np.std(noisy - recorded) / 4
+
+
+def test_other_denoisers_find_the_same_speech_at_the_same_time(tmp_path):
+    pytest.importorskip("onnx")
+    example("gtcrn.py", shared("models", "gtcrn", "gtcrn_simple.onnx"), gtcrn := tmp_path / "gtcrn.safetensors")
+    pairs = [f"--pair=cache_in_{k}=cache_out_{k}" for k in range(4)]
+    for arguments in [gtcrn], [shared("models", "fastenhancer", "fastenhancer_t.onnx"), "--delay", "256", *pairs]:
+        noisy, recorded, clean = denoised(tmp_path, *arguments)
+        assert np.std(clean - recorded) < np.std(noisy - recorded) * 0.8
+
+
+def test_denoising_in_c(tmp_path, dtln):
+    folder = Path(rs.get_library()).parent
+    paths = os.environ | {"PKG_CONFIG_PATH": f"{folder / 'pkgconfig'}:{os.environ.get('PKG_CONFIG_PATH', '')}"}
+    flags = subprocess.run(
+        "pkg-config --cflags --libs rnnstream sndfile soxr", shell=True, env=paths, capture_output=True
+    )
+    if flags.returncode:
+        pytest.skip("needs pkg-config, and the headers of libsndfile and libsoxr")
+    words = flags.stdout.decode().split()
+    words += [f"-Wl,-rpath,{word[2:]}" for word in words if word.startswith("-L")]
+    subprocess.run(
+        ["cc", "-Wall", "-Werror", ROOT / "examples/denoise.c", "-o", tmp_path / "denoise", *words], check=True
+    )
+    speech = soundfile.read(shared("models", "speech", "austen-0880.wav"))[0]
+    soundfile.write(noisy := tmp_path / "noisy.wav", np.stack([speech, speech[::-1]], 1), 22050, "FLOAT")
+    subprocess.run([tmp_path / "denoise", dtln, noisy, tmp_path / "c.wav"], check=True)
+    main(["run", str(dtln), str(noisy), "-o", str(tmp_path / "python.wav")])
+    assert_allclose(*(soundfile.read(tmp_path / name)[0] for name in ("c.wav", "python.wav")), atol=2e-3)
+
+
+def test_the_mel_front_end_finds_a_rising_tone(tmp_path):
+    example("mel.py", mel := tmp_path / "mel.safetensors")
+    soundfile.write(tmp_path / "in.wav", np.sin(np.arange(48000) ** 2 / 2e5), 48000, "FLOAT")
+    main(["run", str(mel), str(tmp_path / "in.wav"), "-o", str(tmp_path / "out.npy")])
+    bands = np.load(tmp_path / "out.npy").argmax(1)
+    assert len(bands) == 100 and (np.diff(bands[5:-2]) >= 0).all() and bands[-3] > 50
 
 
 def test_an_amp_in_c(tmp_path):

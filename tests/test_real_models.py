@@ -198,3 +198,13 @@ def test_keras_exports(name):
     feeds |= {port: normal(3, 3).astype("f") for port in model.given}
     assert_outputs(model.run(feeds).y, expected(path, **feeds))
     assert "recur" in ops_of(model) or name == "masking"
+
+
+def test_fastenhancer_from_samples_to_samples():
+    runtime, path = pytest.importorskip("onnxruntime"), shared("models", "fastenhancer", "fastenhancer_t.onnx")
+    stream = rs.load(path, state={f"cache_in_{k}": f"cache_out_{k}" for k in range(4)}).stream()
+    session, caches = runtime.InferenceSession(path), dict(stream.state)
+    for block in np.random.default_rng(0).standard_normal((20, 1, 256), "f") / 10:
+        wanted, *following = session.run(None, {"wav_in": block, **caches})
+        caches = {f"cache_in_{k}": cache for k, cache in enumerate(following)}
+        np.testing.assert_allclose(stream.step(block), wanted, atol=1e-5)

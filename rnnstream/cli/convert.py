@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from rnnstream.formats.load import load
+from rnnstream.cli.main import load_model
 from rnnstream.models.per_length import PerLengthModel
 
 
@@ -11,7 +11,7 @@ def main(options: argparse.Namespace) -> None:
     out = Path(options.out)
     if out.resolve() == Path(options.model).resolve():
         raise ValueError(f"{out} is the source. Choose a new name ending in .safetensors.")
-    model = load(options.model, **options.loading)
+    model = load_model(options)
     if isinstance(model, PerLengthModel):
         if options.steps is None:
             raise ValueError("This model is traced anew for each length, so it is saved for one. Use --steps.")

@@ -9,7 +9,9 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from rnnstream.formats.advice import MissingArgumentsError
+from rnnstream.formats.load import load
 from rnnstream.graph.plan import DTYPES
+from rnnstream.models.model import Model
 
 # The flag for each of load()'s arguments that is a dict.
 NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape", "time_axis": "--time-axis"}
@@ -82,6 +84,9 @@ def build_parser() -> Parser:
         "-o", "--output", help="a .wav, .npy or .csv file; by default CSV, or raw float32 for -, on standard output"
     )
     run.add_argument("--hop", type=int, help="cut one channel into the model's frames, one every HOP samples")
+    for sub in convert, run:
+        sub.add_argument("--sample-rate", type=int, metavar="HZ", help="the model's, where its file states none")
+        sub.add_argument("--delay", type=int, metavar="SAMPLES", help="it maps blocks of samples, this late")
     run.add_argument("--columns", help="CSV: which to read, by name or by number from 1, separated by commas")
     run.add_argument("--decimal-comma", action="store_true", help="CSV: numbers are written as 1,5")
     run.add_argument(
@@ -107,6 +112,13 @@ def _combined(values: list[Any]) -> Any:
     if len(values) > 1 and not all(isinstance(value, tuple) for value in values):
         raise ValueError("Give --time-axis once, or once for each input as INPUT=AXIS.")
     return values[0] if values and isinstance(values[0], int) else dict(values)
+
+
+def load_model(options: argparse.Namespace) -> Model:
+    """With the notes that the flags add."""
+    model = load(options.model, **options.loading)
+    notes = {name: value for name in ("sample_rate", "delay") if (value := getattr(options, name)) is not None}
+    return model.with_metadata(notes) if notes else model
 
 
 def as_flags(call: Mapping[str, Any]) -> str:

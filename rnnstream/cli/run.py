@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.cli import sinks, sources
+from rnnstream.cli import audio, sinks, sources
+from rnnstream.cli.main import load_model
 from rnnstream.common import container
 from rnnstream.common.arrays import Array
-from rnnstream.formats.load import load
 from rnnstream.models.framer import Framer
 from rnnstream.models.model import Model
 from rnnstream.models.per_length import PerLengthModel
@@ -74,7 +74,11 @@ class Job:
     def feed(self, block: Array) -> Iterator[Array]:
         wanted = 1 if self.framer else self.width
         if block.shape[1] != wanted:
-            advice = " To cut one channel into frames, pass --hop." if block.shape[1] == 1 else ""
+            advice = (
+                " To cut one channel into frames, pass --hop. For blocks of samples in and out, pass --delay."
+                if block.shape[1] == 1
+                else ""
+            )
             raise ValueError(
                 f"{self.name} has {block.shape[1]} channels or columns, but the model takes {wanted}.{advice}"
             )
@@ -153,11 +157,17 @@ def main(options: argparse.Namespace) -> None:
     ]
     if len(set(files)) < len(files):
         raise ValueError("The model, the input, the output, the state and the plot must be different files.")
-    model = load(options.model, **options.loading)
+    model = load_model(options)
     job = Job(model, options)
     source, rate = open_source(options, 1 if job.framer else job.width), model.metadata.get("sample_rate")
-    if rate and source.sample_rate not in (None, rate):
-        raise ValueError(f"{options.input} is sampled at {source.sample_rate} Hz, but the model needs {rate} Hz.")
+    channels, file_rate = source.channels, source.sample_rate
+    is_sound = bool(channels) and not (options.state_file or job.framer) and audio.maps_samples(model)
+    if rate and file_rate not in (None, rate) and options.state_file:
+        raise ValueError(
+            f"{options.input} is sampled at {file_rate} Hz. With --state it must have the model's {rate} Hz."
+        )
+    if channels == 1 and not (is_sound or job.framer) and job.width > 1 and model._graph.overlaps:
+        job.framer = Framer(job.width, job.width, model.dtype)
     with ExitStack() as stack:
         # The state is replaced last, so that it never runs ahead of an output that failed.
         state_draft = stack.enter_context(container.AtomicFile(options.state_file)) if options.state_file else None
@@ -165,16 +175,22 @@ def main(options: argparse.Namespace) -> None:
             job.restore(Path(options.state_file).read_bytes())
         writers: list[sinks.Write] = [sinks.write_raw if options.input == "-" else partial(sinks.write_csv, sys.stdout)]
         if options.output:
-            rate = None if job.framer else source.sample_rate or rate
-            writers = [
-                stack.enter_context(sinks.output_file(Path(options.output), job.output_width, model.dtype, rate))
-            ]
+            width, output_rate = (channels, file_rate) if is_sound else (job.output_width, rate or file_rate)
+            sink = sinks.output_file(Path(options.output), width, model.dtype, None if job.framer else output_rate)
+            writers = [stack.enter_context(sink)]
         plotters = stack.enter_context(sinks.plot(Path(options.plot))) if options.plot else ()
 
-        def outputs() -> Iterator[Array]:
+        def inputs() -> Iterator[Array]:
             for block in with_progress(source):
                 if plotters:
                     plotters[0](block)
+                yield block
+
+        def outputs() -> Iterator[Array]:
+            if is_sound:
+                yield from audio.through(model, job.given, inputs(), channels, file_rate or 0)
+                return
+            for block in audio.resampled(inputs(), channels, file_rate, rate) if rate and file_rate else inputs():
                 yield from job.feed(block)
             yield from job.finish(resumable=bool(state_draft))
 

@@ -22,6 +22,7 @@ LONGEST_LINE = 2**24
 class Source(NamedTuple):
     blocks: Iterator[tuple[Array, float]]  # each with the share of the file read so far
     sample_rate: int | None = None
+    channels: int = 0  # of audio
 
 
 def read_audio(path: Path) -> Source:
@@ -32,7 +33,7 @@ def read_audio(path: Path) -> Source:
             for block in file.blocks(BLOCK, dtype="float32", always_2d=True):
                 yield block, file.tell() / file.frames
 
-    return Source(blocks(), file.samplerate)
+    return Source(blocks(), file.samplerate, file.channels)
 
 
 def read_npy(path: Path) -> Source:

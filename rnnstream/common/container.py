@@ -51,6 +51,13 @@ def pack(kind: str, description: Any, arrays: Mapping[str, Array]) -> bytes:
     return safetensors.numpy.save(arrays, metadata)
 
 
+def layout(data: bytes) -> tuple[dict[str, int], memoryview]:
+    """Where each array starts in what follows the header, and that."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    return {k: v["data_offsets"][0] for k, v in header.items() if k != "__metadata__"}, memoryview(data)[start:]
+
+
 def read_safetensors(data: bytes) -> tuple[dict[str, str], dict[str, Array]]:
     """Return the metadata and the arrays."""
     try:
@@ -90,7 +97,7 @@ class AtomicFile:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
             if error_type is None:
-                with self.draft.open("rb") as file:
+                with self.draft.open("r+b") as file:
                     os.fsync(file.fileno())
                 self.draft.replace(self.path)
         finally:

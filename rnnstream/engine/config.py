@@ -1,6 +1,7 @@
 """Tells how this installation computes."""
 
 import platform
+import sys
 from pathlib import Path
 
 from rnnstream.kernels import table
@@ -9,6 +10,12 @@ from rnnstream.kernels import table
 def get_include() -> str:
     """The folder that holds `rnnstream.h`."""
     return str(Path(__file__).parents[1] / "include")
+
+
+def get_library() -> str:
+    """The shared C library. The static one is beside it, and so is the folder `pkgconfig`."""
+    suffix = {"win32": "dll", "darwin": "dylib"}.get(sys.platform, "so")
+    return str(Path(__file__).parents[1] / "lib" / f"librnnstream.{suffix}")
 
 
 def get_config() -> dict[str, str]:

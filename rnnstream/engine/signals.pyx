@@ -3,8 +3,8 @@ import os
 import threading
 
 from cpython.pythread cimport PyThread_get_thread_ident
-from libc.math cimport INFINITY
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from cpython.time cimport time
+from libc.math cimport INFINITY, fabs
 
 from rnnstream.kernels.structs cimport float_mode, is_set, set_flag, set_float_mode
 
@@ -27,13 +27,8 @@ def note_main_thread():
 
 
 note_main_thread()
-os.register_at_fork(after_in_child=note_main_thread)
-
-
-cdef double time() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return now.tv_sec + 1e-9 * now.tv_nsec
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=note_main_thread)
 
 
 cdef bint on_main_thread() noexcept:
@@ -45,7 +40,7 @@ cdef Watch new_watch(int* stopped, bint answers) noexcept nogil:
 
 
 cdef bint look(Watch* watch) noexcept nogil:
-    if watch.answered < INFINITY and not is_set(watch.stopped) and time() - watch.answered > PERIOD:
+    if watch.answered < INFINITY and not is_set(watch.stopped) and fabs(time() - watch.answered) > PERIOD:
         mode = float_mode()
         set_float_mode(watch.float_mode)
         with gil:

@@ -119,7 +119,8 @@ def forget_helpers():
     idle_helpers = NULL
 
 
-os.register_at_fork(after_in_child=forget_helpers)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=forget_helpers)
 
 
 cdef int share_tasks(Queue* queue, Scratch* scratch, Py_ssize_t helpers) except -1:

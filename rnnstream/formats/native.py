@@ -8,7 +8,7 @@ from rnnstream.common.arrays import Array
 from rnnstream.common.limits import DEEPEST_NESTING, check_limit
 from rnnstream.formats.version1 import read_version_1
 from rnnstream.graph import storage
-from rnnstream.layers import activation, combinators, feedforward, recurrent
+from rnnstream.layers import activation, audio, combinators, feedforward, recurrent
 from rnnstream.layers.base import Layer
 from rnnstream.layers.nested import Nested
 from rnnstream.models.graph_model import GraphModel
@@ -20,7 +20,7 @@ LAYERS: dict[str, Any] = {
         *(recurrent.LSTM, recurrent.GRU, recurrent.SRU, recurrent.RNN, activation.Activation),
         *(feedforward.Dense, feedforward.Conv1d, feedforward.Embedding, feedforward.LayerNorm, feedforward.Scale),
         *(combinators.Sequential, combinators.Residual, combinators.Reverse, combinators.Bidirectional),
-        *(combinators.Last, combinators.Masking),
+        *(combinators.Last, combinators.Masking, audio.SlidingWindow, audio.OverlapAdd),
     )
 }
 

@@ -59,6 +59,8 @@ class Graph:
     given: list[Port] = field(default_factory=list)
     state: dict[str, StateArray] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
+    # For each layer between blocks of samples and frames: the samples by which it delays them.
+    overlaps: list[int] = field(default_factory=list)
 
     def add_value(self, size: int, limit: int = LARGEST_TENSOR) -> View:
         require(size > 0, "a value is empty")
@@ -193,6 +195,7 @@ class Graph:
             for name, array in other.state.items()
             if array.role != "given"
         }
+        self.overlaps += other.overlaps
         self.conditions += [replace(c, length=c.length.after(length)) for c in other.conditions]
         source = replace(other, constants={value: renamed(c, prefix) for value, c in other.constants.items()})
         self.copy_nodes(source, (node for node in other.nodes if not isinstance(node, Given)), values, adapted)

@@ -88,7 +88,10 @@ def describe(graph: Graph, prefix: str = "") -> tuple[dict[str, Any], dict[str, 
     writer = _Writer(prefix)
     nodes = [node for node in graph.nodes if not isinstance(node, temporal.Given)]
     description = {
-        **{side: writer.plain(getattr(graph, side)) for side in ("inputs", "given", "outputs", "conditions")},
+        **{
+            side: writer.plain(getattr(graph, side))
+            for side in ("inputs", "given", "outputs", "conditions", "overlaps")
+        },
         "state": {name: writer.plain(array[:2]) for name, array in graph.state.items() if array.role == "carried"},
         "constants": writer.plain(list(graph.constants.items())),
         "nodes": [writer.fields(node.op, node) | {"results": node.results, "name": node.name} for node in nodes],
@@ -218,6 +221,7 @@ class _Reader:
         graph.outputs = [
             port._replace(value=self.values[port.value]) for port in map(self.port, description["outputs"])
         ]
+        graph.overlaps = list(map(as_int, description.get("overlaps", ())))
         graph.conditions = [Condition(as_length(a), as_bool(b), as_text(c)) for a, b, c in description["conditions"]]
         for ports in (graph.inputs + graph.given, graph.outputs):
             require(len({port.name for port in ports}) == len(ports), "Two ports have one name.")

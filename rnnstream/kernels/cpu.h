@@ -3,7 +3,7 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-#define HAS(feature) __builtin_cpu_supports(feature)
+#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature))
 enum { FLUSH_SUBNORMALS = 0x8040 };
 static inline uint64_t float_mode(void) { return _mm_getcsr(); }
 static inline void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }

@@ -97,6 +97,9 @@ class Layer(Model):
             raise ValueError(f"{self!r} has no input size of its own. Put it in a Sequential with a layer that has.")
         return self._graph_for(self._input_size)
 
+    def _can_stream(self) -> bool:
+        return self._input_size is not None and super()._can_stream()
+
     def _graph_for(self, width: int) -> Graph:
         if self._input_size not in (None, width):
             raise ValueError(f"{self!r} takes {self._input_size} inputs, but gets {width}.")

@@ -53,7 +53,7 @@ cdef class CEntry:
 
     @property
     def function(self):
-        """The address of the `rnnstream_process` function."""
+        """The address of the entry's `process` function."""
         return <size_t>self.entry.process
 
     @property

@@ -1,6 +1,7 @@
 """What every model can do, whether it was built from layers or loaded from a file."""
 
 import json
+import math
 import os
 import sys
 import weakref
@@ -18,7 +19,7 @@ from rnnstream.engine.plan import Plan
 from rnnstream.graph.frame import Graph, Port
 from rnnstream.graph.plan import DTYPES, FORMS
 from rnnstream.graph.program import Program
-from rnnstream.models import backprop, padded
+from rnnstream.models import backprop, padded, portable
 from rnnstream.models.backprop import Gradients, one_or_all
 from rnnstream.models.binder import Binder
 from rnnstream.models.pool import Pool
@@ -113,6 +114,19 @@ class Model(ABC):
         return self._program.latency
 
     @property
+    def delay(self) -> int | None:
+        """For a model from samples to samples: by how many its stream is late. None if that is not known."""
+        if "delay" in self._metadata:
+            return as_count('metadata["delay"]', self._metadata["delay"], 0)
+        sizes, overlaps = (
+            [list(map(math.prod, side.values())) for side in (self.inputs, self.outputs)],
+            self._graph.overlaps,
+        )
+        if self.latency is None or len(sizes[0]) != 1 or len(sizes[1]) != 1 or sum(map(bool, overlaps)) > 1:
+            return None
+        return self.latency * sizes[1][0] + sum(overlaps) if sum(overlaps) or sizes == [[1], [1]] else None
+
+    @property
     def outputs(self) -> dict[str, Shape]:
         return {port.name: port.shape for port in self._graph.outputs}
 
@@ -163,7 +177,7 @@ class Model(ABC):
         description, arrays = self._describe()
         description.update(precision=self._precision, layout=self._layout, metadata=self._metadata)
         with container.AtomicFile(path) as draft:
-            draft.write_bytes(container.pack("model", description, arrays))
+            draft.write_bytes(portable.pack(self, description, arrays))
 
     def _copy(self, **changes: Any) -> Self:
         copy = type(self).__new__(type(self))
@@ -284,6 +298,9 @@ class Model(ABC):
                 f"{program.delay} steps late."
             )
         return None
+
+    def _can_stream(self) -> bool:
+        return self.why_not_stream(delayed=True) is None
 
     def _open(self, carry: bool, delayed: bool) -> Binder:
         if reason := self.why_not_stream(carry, delayed):

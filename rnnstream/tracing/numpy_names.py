@@ -13,7 +13,8 @@ import numpy as np
 from rnnstream.common.arrays import FLOAT32, Array, by_name, fits
 from rnnstream.graph.lengths import T
 from rnnstream.models.model import Model
-from rnnstream.tracing import elementwise, formulas, indexing, layout, products, reductions
+from rnnstream.tracing import complex_values, elementwise, formulas, fourier, indexing, layout, products, reductions
+from rnnstream.tracing.complex_values import Complex, is_complex, parts_of
 from rnnstream.tracing.elementwise import apply, divide, multiply, negative, subtract
 from rnnstream.tracing.layout import as_operand, as_tensor, reshape
 from rnnstream.tracing.recurrences import Call
@@ -148,7 +149,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "einsum": lambda equation, *operands, optimize=False: products.einsum(equation, *operands),
     "reshape": lambda x, shape: reshape(x, np.atleast_1d(shape).tolist()),
     "ravel": lambda x: reshape(x, [-1]),
-    "copy": lambda x: x,
+    **dict.fromkeys(("copy", "real", "conj", "conjugate"), lambda x: x),
+    "imag": partial(_filled, fill_value=0),
     "broadcast_to": lambda x, shape: layout.broadcast_to(x, np.broadcast_to(np.empty(x.shape, bool), shape).shape),
     "atleast_1d": lambda x: layout.with_ndim(x, 1),
     "atleast_2d": lambda x: layout.with_ndim(x, 2),
@@ -261,6 +263,8 @@ def unwrapped(value: Any) -> Any:
         if value.tracer is not active():
             refuse("a frame that was kept from another trace")
         return value.tensor
+    if isinstance(value, Complex):
+        refuse("a complex result or state (stack its .real and .imag)")
     if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.ndim and value.size:
         return _as_weight(value)
     if isinstance(value, np.ndarray | np.generic | complex) and np.asarray(value).dtype.kind not in "fiub":
@@ -289,6 +293,22 @@ def _call(name: str, function: Callable[..., Any] | None, *arguments: Any, **opt
     return list(map(_wrapped, result)) if isinstance(result, list) else _wrapped(result)
 
 
+def _call_complex(name: str, *arguments: Any, **options: Any) -> Any:
+    function = complex_values.FUNCTIONS.get(name.removeprefix("numpy."))
+    try:
+        if function and options.get("out") is None:
+            return function(*arguments, **options)
+    except TypeError:
+        pass
+    refuse(f"{name} on these complex values")
+
+
+def _fourier(name: str, a: Any, n: int | None = None, axis: int = -1, norm: str | None = None) -> Any:
+    settings = n, axis, name.startswith("i"), "r" in name, norm
+    parts = _call(f"numpy.fft.{name}", lambda parts: fourier.fft(parts, *settings), parts_of(a))
+    return Complex(*parts) if len(parts) > 1 else parts[0]
+
+
 def _wrapped(result: Any) -> Any:
     return result if isinstance(result, np.ndarray | tuple | int) else Frame(as_tensor(result))
 
@@ -303,10 +323,18 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         name = f"numpy.{ufunc.__name__}" + f".{method}" * (method != "__call__")
-        operands = [item if isinstance(item, Frame | int | float) else np.asarray(item) for item in inputs]
+        operands = [
+            item if isinstance(item, Frame | Complex | int | float | complex) else np.asarray(item) for item in inputs
+        ]
+        if is_complex(operands):
+            return _call_complex(name, *operands, **options)
         return _call(name, FUNCTIONS.get(ufunc.__name__) if method == "__call__" else None, *operands, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function.__module__ == "numpy.fft" and function.__name__ in ("fft", "ifft", "rfft", "irfft"):
+            return _fourier(function.__name__, *arguments, **options)
+        if is_complex(arguments):
+            return _call_complex(f"{function.__module__}.{function.__name__}", *arguments, **options)
         is_ours = function.__module__ == "numpy" or function is np.linalg.norm
         return _call(
             f"{function.__module__}.{function.__name__}",
@@ -318,6 +346,8 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
+        if name in ("real", "imag"):
+            return getattr(np, name)(self)
         if name in ("T", "mT"):
             return self.transpose() if name == "T" else self.swapaxes(-1, -2)
         if name in ("reshape", "transpose"):

@@ -108,7 +108,7 @@ cdef void read_pass(Reader* r, Pass* one) noexcept nogil:
 cdef void begin_reading(Reader* r, const double* words, Py_ssize_t count, Host host, Passes* plan) noexcept nogil:
     r.words, r.left, r.host, r.itemsize, r.plan = words, count, host, host.kernels.itemsize, plan
     r.problem, r.room, r.in_loop = NULL, 0, False
-    r.no_value = Value(Role.LOCAL, 1, 1, r.itemsize, 0, 0, NULL, False)
+    r.no_value = Value(Role.LOCAL, 1, 1, r.itemsize, 0, 0, NULL, False, False)
     memset(plan, 0, sizeof(Passes))
 
 

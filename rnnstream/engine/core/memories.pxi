@@ -87,6 +87,10 @@ cdef Step* read_history(Reader* r) noexcept nogil:
     s.state = read_state(r, s.size)
     s.frame, s.x_slots, s.out_slots = value_at(r, s.x).size, value_at(r, s.x).slots, value_at(r, s.out).slots
     require(r, not r.in_loop or s.x_slots == s.out_slots == r.slots == 1, "a loop holds a change of rate")
+    # After its loop a memory is the state, and so has only one slot.
+    require(
+        r, r.in_loop or not (value_at(r, s.x).is_memory or value_at(r, s.out).is_memory), "a memory leaves its loop"
+    )
     cdef Table pieces = read_integers(r, 4)
     cdef Py_ssize_t index, lag, at, target, length
     s.pieces, s.n_pieces = <const int32_t*>pieces.data, pieces.rows
@@ -297,6 +301,7 @@ cdef Step* read_loop(Reader* r) noexcept nogil:
         memory.value = read_value(r, OUTPUT)
         count = value_at(r, memory.value).slot_size // r.itemsize
         require(r, value_at(r, memory.value).role == Role.LOCAL, "a memory leaves its loop")
+        value_at(r, memory.value).is_memory = True
         memory.update = read_shaped(r, INPUT, 1, count)
         memory.live = read_shaped(r, OPTIONAL, 1, 1)
         memory.state = read_state(r, count)

@@ -68,6 +68,7 @@ cdef struct Value:
     Py_ssize_t place  # in the scratch, in bytes for each frame of a chunk
     Py_ssize_t sequence
     const char* constant
+    bint is_memory  # of some loop
     bint in_loop  # while a loop is read: whether its steps use this
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.formats.onnx import control, convolutions, layout, quantised, recurrent
+from rnnstream.formats.onnx import control, convolutions, layout, quantised, recurrent, spectra
 from rnnstream.formats.onnx.file import dtype_for
 from rnnstream.graph.functions import Formula
 from rnnstream.tracing import formulas, norms, products, reductions
@@ -194,11 +194,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "RMSNormalization": lambda x, gain, *, axis=-1, epsilon=1e-5, stash_type=1: norms.rms_norm(
         x, axes_from(x, axis), gain, epsilon
     ),
+    "DFT": spectra.dft,
+    "STFT": spectra.stft,
     "LpNormalization": lp_normalization,
 }
 # What an operator did before an opset.
 EARLIER: dict[str, tuple[int, Callable[..., Any]]] = {
     "Softmax": (13, lambda x, *, axis=1: reductions.softmax(x, axes_from(x, axis))),
     "LogSoftmax": (13, lambda x, *, axis=1: reductions.softmax(x, axes_from(x, axis), True)),
+    "DFT": (20, lambda x, length=None, *, axis=1, **options: spectra.dft(x, length, axis, **options)),
     "Hardmax": (13, lambda x, *, axis=1: reshape(hardmax(layout.flatten(x, axis=axis)), x.shape)),
 }

@@ -213,6 +213,19 @@ def _both_ways(part: Any, signal: Signal) -> Signal:
     return Signal(y / 2 if merge == "mean" else y, a.live, signal.repeat)
 
 
+def _slide(part: Any, signal: Signal) -> Signal:
+    size, hop = part.options.values()
+    samples = functional.pad(signal.x.transpose(0, 1).flatten(1), (size - hop, 0))
+    return Signal(samples.unfold(1, size, hop).transpose(0, 1), None, signal.repeat)
+
+
+def _overlap_add(part: Any, signal: Signal) -> Signal:
+    size, hop = part.options.values()
+    blocks = functional.pad(signal.x, (0, -size % hop)).split(hop, -1)  # type: ignore[no-untyped-call]
+    late = [functional.pad(block, (0, 0, 0, 0, k, 0))[: len(block)] for k, block in enumerate(blocks)]
+    return Signal(torch.stack(late).sum(0), None, signal.repeat)
+
+
 STEPS: dict[str, Callable[[Any, Signal], Signal]] = {
     **dict.fromkeys(CELLS, _recurrent),
     **dict.fromkeys(
@@ -222,6 +235,8 @@ STEPS: dict[str, Callable[[Any, Signal], Signal]] = {
     "Scale": lambda part, s: s._replace(x=s.x * part.gain + getattr(part, "bias", 0)),
     "Activation": lambda part, s: s._replace(x=activate(part.options["name"], s.x)),
     "Conv1d": _convolve,
+    "SlidingWindow": _slide,
+    "OverlapAdd": _overlap_add,
     "Embedding": _embed,
     "Masking": _mask,
     "Sequential": _in_sequence,
