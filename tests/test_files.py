@@ -76,7 +76,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     rs.GRU.random(2, 3).save(path)
     path.chmod(0o600)
     rs.GRU.random(2, 4).save(path)
-    assert path.stat().st_mode & 0o777 == 0o600
+    assert os.name == "nt" or path.stat().st_mode & 0o777 == 0o600
     monkeypatch.setattr(os, "fsync", lambda _: sys.exit("disk full"))
     with pytest.raises(SystemExit):
         rs.GRU.random(2, 5).save(path)
