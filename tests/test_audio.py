@@ -68,3 +68,24 @@ def test_gradients_pass_through_it_all():
         return rs.OverlapAdd(320, hop=100)(np.fft.irfft(spectrum * cell(abs(spectrum) / 20)))
 
     check_gradients(rs.from_function(denoise, (100,)), normal(5, 2, 100))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("change", [0, 1e-4])
+def test_a_convolution_that_is_a_fourier_transform_runs_as_one(change):
+    torch = pytest.importorskip("torch")
+    basis, conv = np.fft.rfft(np.diag(np.hanning(256))).T, torch.nn.Conv1d(1, 258, 256, 128)
+    conv.weight.data = torch.tensor(np.concatenate([basis.real, basis.imag + change])[:, None]).float()
+    model, x = rs.from_torch(conv, torch.zeros(1, 1, 512), time_axis=2), normal(2, 1, 1000)
+    assert ("weight" in model.weights) == bool(change)
+    assert_allclose(model.run(x).y, conv(torch.tensor(x)).detach(), atol=1e-4)
+
+
+def test_silence_has_finite_gradients_and_real_terms_have_numpys_angle():
+    def polar(x):
+        return np.stack([abs(np.fft.rfft(x)), np.angle(np.fft.rfft(x))])
+
+    check(polar, (8,))
+    check(lambda x: polar(-x)[1, [0, -1]] + 1, (512,))
+    (y, _), pullback = rs.from_function(polar, (512,)).vjp(np.zeros((2, 512)))
+    assert not pullback(y + 1).x.any()

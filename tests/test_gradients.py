@@ -169,3 +169,11 @@ def test_silero_can_be_tuned_and_saved(tmp_path):
     assert losses == sorted(set(losses), reverse=True)
     model.save(tmp_path / "tuned.safetensors")
     assert_same_bits(rs.load(tmp_path / "tuned.safetensors").stream().process(x), model.run(x).y)
+
+
+def test_an_input_that_holds_for_the_sequence_gets_its_whole_gradient():
+    model = rs.from_function(lambda x, k: INNER(x * k), (6,), given={"k": (6,)})
+    x = {"x": normal(4, 2, 6), "k": normal(2, 6, seed=1)}
+    check_gradients(model, x)
+    (_, state), pullback = model.vjp(x)
+    assert_allclose(pullback(None, {name: array * (name == "k") for name, array in state.items()}).x["k"], x["k"])

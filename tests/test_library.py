@@ -143,7 +143,7 @@ def test_a_hostile_plan_is_refused_or_runs_within_bounds(name, tmp_path):
         for key in rng.choice(targets, rng.integers(1, 4)):
             numbers = np.frombuffer(data, arrays[key].dtype, arrays[key].size, first + starts[key])
             at, odd = rng.integers(len(numbers)), ODD_NUMBERS[rng.integers(len(ODD_NUMBERS) - 4 * (key != "#plan"))]
-            numbers[at] = [odd, rng.choice(numbers), numbers[at] // 2 + 1, rng.integers(20), numbers[at] - 1][
+            numbers[at] = [odd, rng.choice(numbers), numbers[at] + 1, rng.integers(20), numbers[at] - 1][
                 rng.integers(5)
             ]
         at = first + starts["#plan"]

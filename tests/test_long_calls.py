@@ -143,7 +143,7 @@ USES = {
 def test_weights_are_freed_with_the_last_reference_to_their_model(use):
     gc.disable()
     try:
-        model = rs.Sequential(rs.LSTM.random(2, 3), rs.Dense.random(3, 1))
+        model = rs.Sequential(rs.LSTM.random(2, 70), rs.Dense.random(70, 1))
         memory = [weakref.ref(w.base) for w in model.weights.values()]
         kept = USES[use](model)
         del model

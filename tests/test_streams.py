@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
-from zoo import STREAMING, assert_same_bits, assert_states_close, build, normal, random_mask, random_state
+from zoo import EVERY, STREAMING, assert_same_bits, assert_states_close, build, normal, random_mask, random_state
 
 import rnnstream as rs
 
@@ -227,3 +227,14 @@ def test_a_copied_state_survives_a_change_of_weights(duplicate):
     model, x = rs.GRU.random(2, 3), normal(4, 2)
     state, trained = model.run(x).state, model.with_weights({"bias": np.ones(9)})
     assert trained.run(x, duplicate(state)).state == trained.run(x, state).state
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("name", EVERY)
+def test_threads_share_one_long_sequence_and_change_no_bit(name, threads):
+    model, x = build(name, 70, 90).model, normal(2999, 70)
+    (y, state), wanted = model.run(x, threads=threads), model.run(x)
+    assert_same_bits(y, wanted.y)
+    for key in state:
+        assert_same_bits(state[key], wanted.state[key])
+    assert_same_bits(*(model.vjp(x, threads=count)[1](y).x for count in (1, threads)))

@@ -164,3 +164,10 @@ def test_resets_pass_their_gradient_to_a_learnt_initial_state():
     model = rs.from_torch(module, torch.tensor(x), time_axis=1)
     assert "initial" in model.weights
     check_gradients(model, x, resets=normal(3, 9) > 0.5)
+
+
+def test_an_imported_model_takes_another_layout():
+    model, x = rs.from_torch(nn.GRU(3, 3, batch_first=True), torch.zeros(2, 5, 3)), normal(3, 3, 3)
+    assert_allclose(
+        model.with_layout("TNS").run(x).y["0"], model.run(x.swapaxes(0, 1)).y["0"].swapaxes(0, 1), atol=1e-6
+    )

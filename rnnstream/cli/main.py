@@ -118,6 +118,8 @@ def load_model(options: argparse.Namespace) -> Model:
     """With the notes that the flags add."""
     model = load(options.model, **options.loading)
     notes = {name: value for name in ("sample_rate", "delay") if (value := getattr(options, name)) is not None}
+    if notes.get("sample_rate", 1) < 1:
+        raise ValueError("--sample-rate must be positive.")
     return model.with_metadata(notes) if notes else model
 
 

@@ -74,11 +74,8 @@ class Job:
     def feed(self, block: Array) -> Iterator[Array]:
         wanted = 1 if self.framer else self.width
         if block.shape[1] != wanted:
-            advice = (
-                " To cut one channel into frames, pass --hop. For blocks of samples in and out, pass --delay."
-                if block.shape[1] == 1
-                else ""
-            )
+            advice = " To cut one channel into frames, pass --hop." * (block.shape[1] == 1)
+            advice += " If it maps blocks of samples, pass --delay." * (self.width == self.output_width > 2)
             raise ValueError(
                 f"{self.name} has {block.shape[1]} channels or columns, but the model takes {wanted}.{advice}"
             )

@@ -234,7 +234,7 @@ cdef public int rnnstream_open_batch(
     stream.has_given = <char*>memset(state + rows * line, not stream.lacking, rows)
     lay_out_flow(&stream.flow, &model.plan, rows, state + lines)
     stream.flow.state, stream.flow.initial, stream.flow.busy = rows_at(state, line), model.initial, &stream.busy
-    for row in range(rows if line else 0):
+    for row in range(stream.flow.rows if line else 0):
         memcpy(state + row * line, model.initial, line)
     result[0] = <rnnstream_stream*>stream
     return RNNSTREAM_OK

@@ -5,11 +5,13 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pythread cimport WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_type_lock
 from libc.stdint cimport int64_t
 
 from rnnstream.engine.core.sequence cimport INT64, source_type
 from rnnstream.engine.signals cimport needs_watching
-from rnnstream.engine.workers cimport run_tasks, useful_threads
+from rnnstream.engine.workers cimport acquire_within, run_tasks, useful_threads
+from rnnstream.kernels.structs cimport published
 from rnnstream.kernels.table cimport kernels_for
 
 include "rnnstream/engine/core/core.pxi"
@@ -19,6 +21,8 @@ cnp.import_array()
 
 cdef enum:
     WAKING = 6000000  # the time for which a helper sleeps on, in multiply-adds
+    SHORTEST_LEG = 12  # frames of a chunk in a relay
+    SPINS = 200000  # before a thread that waits for its turn starts to nap
 
 
 cdef struct Stage:
@@ -36,6 +40,51 @@ cdef void run_block(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogi
         first = stage.head_start + shared * block // stage.blocks if block else 0
         end = stage.head_start + shared * (block + 1) // stage.blocks
     run_pass(stage.passes + index, stage.call, first, end - first, scratch)
+
+
+cdef struct Race:
+    Relay relay
+    const Pass* one
+    Call* call
+    Py_ssize_t steps
+
+
+cdef PyThread_type_lock never_free = PyThread_allocate_lock()
+PyThread_acquire_lock(never_free, WAIT_LOCK)
+
+
+cdef void wait_for_turn(Relay* relay, int* finished, int number, Watch* watch) noexcept nogil:
+    cdef Py_ssize_t spins = 0
+    while published(finished) != number:
+        spins += 1
+        if spins > SPINS:
+            acquire_within(never_free, 50, False)
+            if interrupted(watch, INFINITY):
+                return
+
+
+cdef void run_race(void* job, Py_ssize_t index, Scratch* scratch) noexcept nogil:
+    cdef Race* race = <Race*>job
+    run_leg(race.one, race.call, &race.relay, index, race.steps, scratch)
+
+
+cdef bint suits_relay(const Pass* one, const Call* call) noexcept nogil:
+    cdef Py_ssize_t index
+    for index in range(one.n_values):
+        if one.values[index].role == Role.KEEP_LAST:
+            return False
+    cdef bint is_whole = not (call.mask or call.resets or (call.lengths and call.lengths[0] < call.steps))
+    return is_whole and not one.collapsed and 4 * SHORTEST_LEG <= call.steps < 2147483647
+
+
+cdef int run_relay(const Pass* one, Call* call, Py_ssize_t team, double work, bint watched) except -1:
+    """Tasks are handed out in order, so the chunk that a thread waits for is always under way."""
+    cdef cnp.ndarray finished = aligned_bytes(sizeof(int) * (one.n_turns + 1))
+    cdef Py_ssize_t steps = min(max(call.steps // (8 * team), <Py_ssize_t>SHORTEST_LEG), one.capacity)
+    cdef Race race = Race(Relay(<int*>memset(finished.data, 0, finished.shape[0]), wait_for_turn), one, call, steps)
+    return run_tasks(
+        run_race, &race, (call.steps + steps - 1) // steps, team, work, scratch_size(one, steps, 1), watched
+    )
 
 
 @cython.boundscheck(False)  # the address of an empty array is never read
@@ -264,9 +313,12 @@ cdef class Plan:
                 scratch = max(scratch, scratch_size(one, call.steps, call.rows))
                 one, passes = one + 1, passes + 1
             work = cost * frames
+            team = useful_threads(threads, work)
+            if team > 1 and call.rows == passes == 1 and suits_relay(stage.passes, call):
+                run_relay(stage.passes, call, team, work, watched)
+                continue
             stage.blocks, stage.head_start = 1, 0
             if call.rows > 1:
-                team = useful_threads(threads, work)
                 stage.blocks = (call.rows + capacity - 1) // capacity
                 while stage.blocks * passes % team and stage.blocks < call.rows:
                     stage.blocks += 1

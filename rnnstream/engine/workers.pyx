@@ -16,10 +16,6 @@ from rnnstream.engine.signals cimport new_watch
 from rnnstream.kernels.structs cimport FLUSH_SUBNORMALS, float_mode, set_float_mode, take_ticket
 
 
-cdef extern from "pythread.h" nogil:
-    bint acquire_within "PyThread_acquire_lock_timed"(PyThread_type_lock lock, long long microseconds, int on_signal)
-
-
 cdef enum:
     # In multiply-adds, about 50 microseconds' worth. Winning the GIL back from a busy thread takes
     # 5 ms, so shorter calls keep it.

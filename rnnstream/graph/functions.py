@@ -50,7 +50,7 @@ def _binary(first: Derivative, second: Derivative | None) -> Function:
 
 
 def _over_squares(f: Callable[..., Any], x: Any, a: Any, b: Any) -> Any:
-    return f("div", x, f("add", f("mul", a, a), f("mul", b, b)))
+    return f("keep", f("div", x, f("add", f("mul", a, a), f("mul", b, b))), x)
 
 
 FUNCTIONS = {
@@ -110,7 +110,7 @@ FUNCTIONS = {
     # The first operand, or 0 where the second is 0, or is not. Unlike a product, these stop a NaN.
     "keep": _binary(lambda f, d, a, b: f("keep", d, b), None),
     "drop": _binary(lambda f, d, a, b: f("drop", d, b), None),
-    # A product that is 0 wherever the first operand is. A gradient of 0 thus passes a NaN that nothing reads.
+    # A product that is 0 wherever a factor is. So a NaN that nothing reads, or a length of 0, spoils no gradient.
     "times": _binary(lambda f, d, a, b: f("times", d, b), lambda f, d, a, b: f("times", d, a)),
     "atan2": _binary(
         lambda f, d, a, b: f("times", d, _over_squares(f, b, a, b)),

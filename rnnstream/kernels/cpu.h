@@ -24,4 +24,6 @@ static inline int try_claim(int *flag) { return !__atomic_exchange_n(flag, 1, __
 static inline void release(int *flag) { __atomic_store_n(flag, 0, __ATOMIC_RELEASE); }
 static inline int is_set(int *flag) { return __atomic_load_n(flag, __ATOMIC_RELAXED); }
 static inline void set_flag(int *flag) { __atomic_store_n(flag, 1, __ATOMIC_RELAXED); }
+static inline int published(int *number) { return __atomic_load_n(number, __ATOMIC_ACQUIRE); }
+static inline void publish(int *number, int value) { __atomic_store_n(number, value, __ATOMIC_RELEASE); }
 static inline long take_ticket(long *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL); }

@@ -91,7 +91,7 @@ cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
     elif function == Function.DROP:
         return pick(equal(a, zero), x, zero)
     elif function == Function.TIMES:
-        return pick(equal(x, zero), zero, x * a)
+        return pick(equal(x, zero) | equal(a, zero), zero, x * a)
     elif function == Function.ATAN2:
         return angle(x, a)
     elif function == Function.FMOD:

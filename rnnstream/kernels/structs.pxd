@@ -12,6 +12,8 @@ cdef extern from "cpu.h" nogil:
     void release(int* flag)
     bint is_set(int* flag)
     void set_flag(int* flag)
+    int published(int* number)
+    void publish(int* number, int value)
     long take_ticket(long* counter)
 
 

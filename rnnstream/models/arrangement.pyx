@@ -21,7 +21,8 @@ cdef Arrangement arrange(Frame frame, x, layout, str default_layout):
     cdef Axes single = Axes(0, NO_AXIS)
     cdef Axes batched = Axes(0, 1) if name == "TNS" else Axes(1, 0) if name == "NTS" else Axes(LAST_AXIS, 0)
     cdef bint is_batch = frame.describe(array, batched, &unused)
-    found.as_in_source = layout is None and frame.own.time != NO_AXIS and array.ndim == frame.ndim + 1
+    cdef bint has_own_layout = layout is None and name == ("TNS", "NTS", "NST")[min(max(frame.own.time, 0), 2)]
+    found.as_in_source = has_own_layout and frame.own.time != NO_AXIS and array.ndim == frame.ndim + 1
     if found.as_in_source:
         found.axes = frame.own
     elif is_batch and array.ndim == frame.ndim + 2 - (frame.unit_axis != NO_AXIS):

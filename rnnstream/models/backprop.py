@@ -62,11 +62,10 @@ def one_or_all(arrays: dict[str, Any]) -> Any:
 class Pullback:
     """It holds the tape, and may be called any number of times."""
 
-    def __init__(
-        self, model: "Model", binder: Binder, where: Arrangement, given: Mapping[str, Any], state: Any
-    ) -> None:
+    def __init__(self, model: "Model", binder: Binder, where: Arrangement, x: Any, state: Any) -> None:
         self._model, self._binder, self._where, self._weights = model, binder, where, model._weight_arrays
-        self._given_shapes = {name: np.shape(value) for name, value in given.items()}
+        arrays = x if isinstance(x, Mapping) else {binder.inputs[0].port.name: x}
+        self._x_shapes = {name: np.shape(value) for name, value in arrays.items()}
         self._own_keys = tuple(state or ()) if model._program.has_learnt_start else ()
         self._shapes: dict[str, Shape] = {}  # of the outputs
         self._call: padded.Call | None = None
@@ -102,11 +101,14 @@ class Pullback:
         dx: dict[str, Any] = {}
         for frame, d in zip(binder.inputs, dxs, strict=False):
             d = padded.unpadded(frame.port, d, call) if call and d is not None else d
-            dx[frame.port.name] = None if d is None else where.restore(frame, d)
-        for port, d in zip(program.graph.given, dxs[len(dx) :], strict=True):
-            dx[port.name] = (
-                None if d is None else given_gradient(port, d[0], self._given_shapes[port.name], where.batch)
+            dx[frame.port.name] = (
+                None if d is None else where.restore(frame, d).reshape(self._x_shapes[frame.port.name])
             )
+        for port, d in zip(program.graph.given, dxs[len(dx) :], strict=True):
+            # The final state holds it too, and it came from x.
+            at = program.state.in_line(port.name)
+            total, dlines[:, at] = dlines[:, at] + (0 if d is None else d[0]), 0
+            dx[port.name] = given_gradient(port, total, self._x_shapes[port.name], where.batch)
         dstate = states.unpack_gradient(dlines, where.batch is not None)
         return Gradients(
             one_or_all(dx) if input_gradient else None, dstate, by_weight(program, self._weights, constants)
@@ -137,7 +139,7 @@ def vjp(
         binder = program.shared[model.dtype] = Binder(program.graph, model.dtype)
     if program.has_one_frame_for_each_step:
         where, arrays, given = binder.arrange(x, layout, model._layout)
-        pullback, lines = Pullback(model, binder, where, given, state), states.pack(state, where.batch, given)
+        pullback, lines = Pullback(model, binder, where, x, state), states.pack(state, where.batch, given)
         lengths = None if max_ts_length is None else as_lengths(max_ts_length, where.steps, where.rows)
         # Copies, since the caller may reuse its buffers before the pullback runs.
         mask = None if mask is None else where.mask(mask).copy()
@@ -148,7 +150,7 @@ def vjp(
     else:
         call = padded.read_call(binder, x, max_ts_length, mask, layout, model._layout, resets)
         where, lines = call.where, states.pack(state, call.where.batch, call.given)
-        pullback = Pullback(model, binder, where, call.given, state)
+        pullback = Pullback(model, binder, where, x, state)
         y, pullback._call = padded.run(program, binder, states, call, lines, threads, pullback._run), call
     pullback._shapes = {name: array.shape for name, array in y.items()}
     return one_or_all(y), states.unpack(lines, where.batch is not None), pullback

@@ -12,10 +12,13 @@ import numpy as np
 
 from rnnstream.common.arrays import FLOAT32, Array
 from rnnstream.common.limits import LARGEST_TENSOR, check_limit
+from rnnstream.graph.weights import Constant
 from rnnstream.tracing import indexing, sizes
-from rnnstream.tracing.elementwise import add, astype, multiply
+from rnnstream.tracing.elementwise import add, apply, astype, multiply
 from rnnstream.tracing.layout import as_tensor, broadcast_to, dtype_of, moveaxis, reshape, swapaxes
 from rnnstream.tracing.products import matmul
+from rnnstream.tracing.tensor import Tensor
+from rnnstream.tracing.tracer import active
 
 LANES, OVERHEAD = 16, 8000  # what the split costs besides its products, in multiply-adds
 
@@ -88,4 +91,22 @@ def fft(
         parts = [multiply(_resized(part, len(terms)), 1.0 + (2 * terms % n > 0)) for part in parts]
     count = n // 2 + 1 if onesided and not inverse else n
     results = transform(parts, n, 1 if inverse else -1, count, 1 if inverse and onesided else 2, scale)
+    if len(parts) == 1 and len(results) == 2:
+        # The first and the middle term are real. Rounding would otherwise choose between the angles pi and -pi.
+        results[1] = apply("keep", results[1], 1.0 * (2 * np.arange(count) % n > 0))
     return [moveaxis(part, -1, axis) for part in results]
+
+
+def instead_of_product(rows: Array, w: Constant) -> Tensor | None:
+    """rows @ w, if `w` is a window times the cosines and then the sines of a transform, to float32's rounding."""
+    n, count = rows.shape[1], w.shape[-1] // 2
+    if w.shape[-1] != 2 * (n // 2 + 1) or _width(n, n, 2 * count) == n:
+        return None
+    matrix = active().numbers(w).reshape(n, 2, count)
+    window = matrix[:, 0, :1]
+    for sign in -1, 1:
+        basis = window * _turns(n, count, n, sign)
+        if (abs(matrix - np.stack([basis.real, basis.imag], 1)) <= 2e-7 * abs(window[:, None])).all():
+            parts = transform([multiply(Tensor(rows), window[:, 0].copy())], n, sign, count)
+            return indexing.concatenate(parts, -1)  # type: ignore[no-any-return]
+    return None

@@ -10,7 +10,7 @@ from rnnstream.common.arrays import FLOAT32
 from rnnstream.graph.plan import SHORTEST_RUN
 from rnnstream.graph.stateless import Reduce
 from rnnstream.graph.weights import Constant
-from rnnstream.tracing import along_time, layout, reductions, sizes
+from rnnstream.tracing import along_time, fourier, layout, reductions, sizes
 from rnnstream.tracing.elementwise import add, apply, divide, where, with_axis_innermost
 from rnnstream.tracing.indexing import has_time_at, ones_along_time, pad_along, repeat_along, take
 from rnnstream.tracing.layout import as_tensor, expand_dims, moveaxis, reshape, transpose
@@ -97,7 +97,9 @@ def convolve(x: Operand, w: Constant, bias: Constant | None, windows: Sequence[S
     lead, taps = gathered.addresses.shape[: 1 + space], math.prod(w.shape[2:])
     rows = gathered.addresses.reshape(math.prod(lead), taps, groups, inputs)
     w = transpose(reshape(w, [groups, outputs // groups, inputs, taps]), [0, 3, 2, 1])
-    if groups == outputs == x.shape[1] > 1:
+    if inputs * groups == 1 and (spectrum := fourier.instead_of_product(rows.reshape(len(rows), -1), w)):
+        y = (spectrum if bias is None else add(spectrum, bias)).addresses
+    elif groups == outputs == x.shape[1] > 1:
         node = Reduce(x=FIRST, reduction="sum", terms=taps, factors=transpose(reshape(w, [groups, taps])))
         (y,) = active().emit(node, [rows.reshape(len(rows), -1)], outputs)
         y = y if bias is None else add(Tensor(y), bias).addresses

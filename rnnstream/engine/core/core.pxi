@@ -9,11 +9,12 @@ from rnnstream.engine.core.sequence cimport (
     FLOAT32, INT32, Call, Element, Sequence, convert_frame, is_dense, is_live, is_reset, new_call, state_of, strided
 )
 from rnnstream.engine.core.structs cimport (
-    Chunk, Flow, Host, Part, Pass, Passes, Port, Scratch, Step, Table, Value, Workspace, interrupted
+    Chunk, Flow, Host, Part, Pass, Passes, Port, Relay, Scratch, Step, Table, Value, Watch, Workspace, interrupted
 )
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, FLUSH_SUBNORMALS, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed,
-    Reduction, Rows, fetch_line, float_mode, from_byte, from_row, no_rows, release, rows_at, set_float_mode, try_claim
+    Reduction, Rows, fetch_line, float_mode, from_byte, from_row, no_rows, publish, release,
+    rows_at, set_float_mode, try_claim
 )
 
 include "rnnstream/engine/core/reader.pxi"

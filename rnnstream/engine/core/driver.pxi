@@ -102,6 +102,25 @@ cdef Py_ssize_t scratch_size(const Pass* one, Py_ssize_t steps, Py_ssize_t rows)
     return one.fixed_size + one.staging_size + rows * one.state_size + frames * one.frame_size
 
 
+cdef inline void begin_chunks(const Pass* one, Chunk* chunk, const Scratch* scratch) noexcept nogil:
+    chunk.values, chunk.failed, chunk.reverse = <Rows*>(<Py_ssize_t*>scratch.data + MOST_FRAMES), 0, one.reverse
+    chunk.work.staging, chunk.work.watch, chunk.relay = scratch.data + one.fixed_size, scratch.watch, NULL
+
+
+cdef void run_leg(
+    const Pass* one, Call* call, Relay* relay, int number, Py_ssize_t steps, Scratch* scratch
+) noexcept nogil:
+    """One chunk of a lone row whose frames are all live, where each chunk but the last has `steps`."""
+    cdef Py_ssize_t row = 0, done = number * steps
+    cdef Chunk chunk
+    begin_chunks(one, &chunk, scratch)
+    chunk.relay, chunk.number, chunk.rows, chunk.steps = relay, number, 1, min(steps, call.steps - done)
+    chunk.work.walk, done = 0, call.steps - done - chunk.steps if one.reverse else done
+    run_chunk(one, call, Span(done, &row, True), &chunk, chunk.work.staging + one.staging_size)
+    if chunk.failed:
+        call.failed = chunk.failed
+
+
 cdef void run_pass(const Pass* one, Call* call, Py_ssize_t first, Py_ssize_t count, Scratch* scratch) noexcept nogil:
     """Run `count` rows, at most `capacity`, from row `first` on."""
     cdef bint ragged = not one.collapsed and (call.lengths or call.mask or call.resets)
@@ -109,8 +128,7 @@ cdef void run_pass(const Pass* one, Call* call, Py_ssize_t first, Py_ssize_t cou
     cdef Py_ssize_t* live = <Py_ssize_t*>scratch.data
     cdef Span span = Span(0, live, True)
     cdef Chunk chunk
-    chunk.values, chunk.failed, chunk.reverse = <Rows*>(live + MOST_FRAMES), 0, one.reverse
-    chunk.work.staging, chunk.work.watch = scratch.data + one.fixed_size, scratch.watch
+    begin_chunks(one, &chunk, scratch)
     while left and not interrupted(scratch.watch, 0):
         chunk.rows = 0
         for row in range(first, first + count):

@@ -84,7 +84,7 @@ cdef Step* read_history(Reader* r) noexcept nogil:
     s.x = read_value(r, OUTPUT if s.backward else INPUT)
     s.out = read_value(r, INPUT if s.backward else OUTPUT)
     s.size = read_int(r, 0, LARGEST_SIZE)
-    s.state = read_state(r, s.size)
+    s.state, s.step.turn = read_state(r, s.size), new_turn(r) if s.size else 0
     s.frame, s.x_slots, s.out_slots = value_at(r, s.x).size, value_at(r, s.x).slots, value_at(r, s.out).slots
     require(r, not r.in_loop or s.x_slots == s.out_slots == r.slots == 1, "a loop holds a change of rate")
     # After its loop a memory is the state, and so has only one slot.
@@ -116,7 +116,7 @@ cdef Stateful* read_stateful(
 ) noexcept nogil:
     """Its size, x, a flag, its result, and where its state is, which has `extra` more elements."""
     cdef Stateful* s = <Stateful*>new_step(r, sizeof(Stateful), run)
-    s.size = read_int(r, 1, LARGEST_SIZE)
+    s.size, s.step.turn = read_int(r, 1, LARGEST_SIZE), new_turn(r)
     s.x = read_shaped(r, use_of_x, 1, s.size)
     s.flag = read_shaped(r, use_of_flag, 1, 1)
     s.out = read_shaped(r, use_of_out, 1, s.size)
@@ -292,6 +292,7 @@ cdef Step* read_loop(Reader* r) noexcept nogil:
     cdef Py_ssize_t index, count
     if not require(r, not r.in_loop, "a loop holds another"):
         return &s.step
+    s.step.turn = new_turn(r)
     r.in_loop = True
     s.steps = read_steps(r, &s.step)
     s.n_memories = read_count(r)

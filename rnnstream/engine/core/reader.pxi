@@ -105,6 +105,12 @@ cdef void* new_step(Reader* r, Py_ssize_t size, void (*run)(const Step*, Chunk*)
     return step
 
 
+cdef int new_turn(Reader* r) noexcept nogil:
+    """A loop takes one turn for all its steps."""
+    r.current.n_turns += not r.in_loop
+    return 0 if r.in_loop else r.current.n_turns
+
+
 cdef Formula read_formula(Reader* r, int operands) noexcept nogil:
     cdef Formula formula
     if operands == 1:

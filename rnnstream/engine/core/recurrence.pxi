@@ -213,7 +213,7 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
     cdef Batch batch
     cdef int index
     work.spare += slots * rows * s.p_stride
-    if s.is_bare and slots == chunk.rows and rows == 1 and s.final.value < 0:
+    if s.is_bare and slots == chunk.rows and rows == 1 and s.final.value < 0 and not chunk.relay:
         batch = Batch(
             slots, frames_of(chunk, s.operands[X]), rows_at(chunk.work.spare, s.p_stride), no_rows(),
             from_byte(chunk.state, s.state), frames_of(chunk, s.operands[Y]), no_rows(), no_rows(),
@@ -233,7 +233,9 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
         grids[PRODUCTS] = Grid(chunk.work.spare, rows * s.p_stride, s.p_stride)
         project_all(s, grids, slots, &work)
     if s.final.value < 0:
+        await_turn(chunk, -step.turn)
         sweep_along_time(s, grids, chunk, &work)
+        end_turn(chunk, -step.turn)
     else:
         sweep_in_frames(s, grids, chunk, &work)
     if s.backward and s.wants_dx:
@@ -266,6 +268,7 @@ cdef Step* read_recurrence(Reader* r) noexcept nogil:
         s.final = read_shaped(r, OUTPUT, 1, s.lanes * cell.state_size)
     else:
         s.final, s.state = s.initial, read_state(r, s.lanes * cell.state_size)
+        s.step.turn = -new_turn(r)
         require(r, s.length == 1, "a cell runs along two axes")
     s.is_bare = max(
         s.operands[LIVE].value, s.operands[STATES].value, s.operands[GATES].value, s.operands[TAPE].value

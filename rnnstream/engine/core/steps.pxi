@@ -28,9 +28,21 @@ cdef inline void add_rows(
     kernels.apply(&add, total, True, a, True, total, count, width)
 
 
+cdef inline void await_turn(const Chunk* chunk, int turn) noexcept nogil:
+    if chunk.relay and turn > 0:
+        chunk.relay.wait(chunk.relay, chunk.relay.finished + turn, chunk.number, chunk.work.watch)
+
+
+cdef inline void end_turn(const Chunk* chunk, int turn) noexcept nogil:
+    if chunk.relay and turn > 0:
+        publish(chunk.relay.finished + turn, chunk.number + 1)
+
+
 cdef inline void run_steps(const Step* step, Chunk* chunk) noexcept nogil:
     while step and not interrupted(chunk.work.watch, step.cost * step.slots * chunk.steps * chunk.rows):
+        await_turn(chunk, step.turn)
         step.run(step, chunk)
+        end_turn(chunk, step.turn)
         step = step.next
 
 

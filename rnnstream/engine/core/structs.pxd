@@ -38,6 +38,12 @@ cdef struct Workspace:
     Watch* watch
 
 
+cdef struct Relay:
+    # Threads take the chunks of one sequence in turn. A step with state waits until it has finished the chunk before.
+    int* finished  # for each such step, its chunks so far
+    void (*wait)(Relay* relay, int* finished, int number, Watch* watch) noexcept nogil
+
+
 cdef struct Chunk:
     # `steps` time steps of the same `rows` streams, all live. Frames lie in order of time, then row.
     # A value at a higher rate than the frame's has several slots in each, and its Rows go from slot to slot.
@@ -46,6 +52,8 @@ cdef struct Chunk:
     Rows state  # one line for each row
     Workspace work
     bint reverse  # the pass goes from the last slot of the last frame to the first
+    Relay* relay  # NULL unless other threads have other chunks of these rows
+    int number  # in that case, of this one
     int failed  # 0, or the number of the check that failed
 
 
@@ -56,6 +64,7 @@ cdef struct Step:
     const Kernels* kernels
     Py_ssize_t itemsize
     Py_ssize_t slots  # times that it runs in each frame
+    int turn  # if it has state, its place in a relay, from 1; negative if it waits by itself
     double cost  # for each slot, in multiply-adds
     double spare_size  # bytes for each slot
     double staging_size, weights_size  # bytes
@@ -83,6 +92,7 @@ cdef struct Pass:
     Value* values
     Part* parts
     Py_ssize_t n_values, n_parts, itemsize
+    int n_turns
     Py_ssize_t stage  # the passes of one stage are independent
     Py_ssize_t state_size, values_size, frame_size, fixed_size, staging_size  # bytes of scratch
     Py_ssize_t capacity  # frames in a chunk

@@ -37,7 +37,8 @@ def load_keras(path: Path, precision: str, hard_sigmoid_slope: float | None = No
                 raise ValueError(f"Its input has {shape[-1]} features, but its weights take {model.input_size}.")
             window = shape[1] if shape and len(shape) == 3 - takes_tokens else None
             return model.with_metadata({"window": window}) if window else model
-    return KerasSource(file, version).model(precision, "NTS")
+    source = KerasSource(file, version)
+    return source.model(precision, None if source.sequences else "NTS")
 
 
 def _port_names(refs: Any, lone: str) -> list[str]:
