@@ -3,6 +3,7 @@
 import inspect
 import io
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -37,10 +38,11 @@ def first(y: object) -> np.ndarray:
 
 
 def onnx_calls(proto: onnx.ModelProto, feeds: dict[str, np.ndarray], y: np.ndarray) -> dict[str, Call]:
-    """OpenVINO gets some of these wrong, and is then left out."""
-    peers = {name: make(proto, feeds) for name, make in ONNX_PEERS.items()}
-    if not np.allclose(peers["OpenVINO"].first_output.reshape(y.shape), y, atol=1e-4):
-        del peers["OpenVINO"]
+    """OpenVINO refuses some of these and gets others wrong, and is then left out."""
+    peers = {"ORT": ONNX_PEERS["ORT"](proto, feeds)}
+    with suppress(RuntimeError):
+        peer = ONNX_PEERS["OpenVINO"](proto, feeds)
+        peers |= {"OpenVINO": peer} if np.allclose(peer.first_output.reshape(y.shape), y, atol=1e-4) else {}
     return agreeing(peers, y)
 
 

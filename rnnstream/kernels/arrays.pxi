@@ -19,6 +19,31 @@ cdef inline void apply_rows(
             put(row_of(out, row) + j, evaluate(function, x, second, beta), width - j)
 
 
+cdef inline void apply_simple(
+    const Function function, const Formula* formula, Rows a, Rows b, bint b_varies, Rows out, Py_ssize_t count,
+    Py_ssize_t width
+) noexcept nogil:
+    """The same where `a` varies, with no test inside the loops over whole vectors."""
+    cdef Py_ssize_t row, j, rest = <size_t>width % LANES, whole = width - rest
+    cdef vec second = splat(formula.alpha), beta = splat(formula.beta)
+    cdef const real* x
+    cdef real* y
+    for row in range(count):
+        x, y = row_of(a, row), row_of(out, row)
+        if function >= Function.ADD and b_varies:
+            for j from 0 <= j < whole by LANES:
+                store(y + j, evaluate(function, load(x + j), load(row_of(b, row) + j), beta))
+            if rest:
+                second = load_part(row_of(b, row) + whole, rest)
+        else:
+            if function >= Function.ADD:
+                second = splat(row_of(b, row)[0])
+            for j from 0 <= j < whole by LANES:
+                store(y + j, evaluate(function, load(x + j), second, beta))
+        if rest:
+            store_part(y + whole, evaluate(function, load_part(x + whole, rest), second, beta), rest)
+
+
 cdef inline bint continues(Rows rows, bint varies, Py_ssize_t width) noexcept nogil:
     return rows.stride == (width * <Py_ssize_t>sizeof(real) if varies else 0)
 
@@ -29,15 +54,43 @@ cdef void apply(
     """out = formula(a, b). An operand that does not vary has one element for the whole row."""
     if continues(a, a_varies, width) and continues(b, b_varies, width) and continues(out, True, width):
         count, width = 1, count * width
-    # The cheapest functions get a loop of their own, where the choice would cost more than they do.
-    if formula.function == Function.ADD:
-        apply_rows(Function.ADD, formula, a, a_varies, b, b_varies, out, count, width)
+    # The cheap and common functions get a loop of their own, where the choice would cost more than they do.
+    if not a_varies:
+        apply_rows(formula.function, formula, a, False, b, b_varies, out, count, width)
+    elif formula.function == Function.ADD:
+        apply_simple(Function.ADD, formula, a, b, b_varies, out, count, width)
     elif formula.function == Function.MUL:
-        apply_rows(Function.MUL, formula, a, a_varies, b, b_varies, out, count, width)
+        apply_simple(Function.MUL, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.SUB:
+        apply_simple(Function.SUB, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.DIV:
+        apply_simple(Function.DIV, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.MAX:
+        apply_simple(Function.MAX, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.PRELU:
+        apply_simple(Function.PRELU, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.KEEP:
+        apply_simple(Function.KEEP, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.DROP:
+        apply_simple(Function.DROP, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.TIMES:
+        apply_simple(Function.TIMES, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.IDENTITY:
+        apply_simple(Function.IDENTITY, formula, a, b, b_varies, out, count, width)
     elif formula.function == Function.RELU:
-        apply_rows(Function.RELU, formula, a, True, b, False, out, count, width)
+        apply_simple(Function.RELU, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.AFFINE:
+        apply_simple(Function.AFFINE, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.SQRT:
+        apply_simple(Function.SQRT, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.SIGMOID:
+        apply_simple(Function.SIGMOID, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.TANH:
+        apply_simple(Function.TANH, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.EXP:
+        apply_simple(Function.EXP, formula, a, b, b_varies, out, count, width)
     else:
-        apply_rows(formula.function, formula, a, a_varies, b, b_varies, out, count, width)
+        apply_rows(formula.function, formula, a, True, b, b_varies, out, count, width)
 
 
 cdef void chain(const Formula* formula, Rows x, Rows dy, Rows dx, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
@@ -94,9 +147,11 @@ cdef void reduce(
 
 
 cdef inline void copy_run(const real* source, real* target, Py_ssize_t length) noexcept nogil:
-    cdef Py_ssize_t j
-    for j from 0 <= j < length by LANES:
-        put(target + j, get(source + j, length - j), length - j)
+    cdef Py_ssize_t j, rest = <size_t>length % LANES, whole = length - rest
+    for j from 0 <= j < whole by LANES:
+        store(target + j, load(source + j))
+    if rest:
+        store_part(target + whole, load_part(source + whole, rest), rest)
 
 
 cdef void copy(Rows source, Rows target, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
@@ -110,6 +165,13 @@ cdef void transpose_rows(Rows source, Rows target, Py_ssize_t rows, Py_ssize_t c
     cdef vec square[LANES]
     for row from 0 <= row < rows by LANES:
         for column from 0 <= column < columns by LANES:
+            if row + LANES <= rows and column + LANES <= columns:
+                for i in range(LANES):
+                    square[i] = load(row_of(source, row + i) + column)
+                transpose(square)
+                for i in range(LANES):
+                    store(row_of(target, column + i) + row, square[i])
+                continue
             for i in range(LANES):
                 square[i] = get(row_of(source, row + i) + column, columns - column) if row + i < rows else splat(0)
             transpose(square)

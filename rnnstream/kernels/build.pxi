@@ -23,7 +23,7 @@ include "cells/rnn.pxi"
 
 cdef public void fill_table(void* table) noexcept nogil:
     (<Kernels*>table)[0] = Kernels(
-        itemsize=sizeof(real), lanes=LANES,
+        itemsize=sizeof(real), lanes=LANES, panel=PANEL * LANES,
         pack=pack, product=product, multiply_adds=multiply_adds, blend_rows=blend_rows,
         apply=apply, chain=chain, reduce=reduce, copy=copy, transpose=transpose_rows, rearrange=rearrange,
         lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,

@@ -148,6 +148,7 @@ ctypedef void (*BackwardUpdate)(const Gates* cell, const BackwardBatch* batch) n
 
 cdef struct Kernels:
     Py_ssize_t itemsize, lanes
+    Py_ssize_t panel  # its columns
     void (*pack)(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept nogil
     void (*product)(
         const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare

@@ -50,6 +50,8 @@ cdef void size_chunks(Pass* one) noexcept nogil:
     if one.cost > 16 * one.frame_size:
         # Rereading the weights costs more here than chunks that overflow the cache.
         one.capacity = max(one.capacity, min(<Py_ssize_t>MOST_FRAMES, 16 * CACHE_SHARE // (one.frame_size + 1)))
+    elif one.scans_alone:
+        one.capacity = max(one.capacity, min(<Py_ssize_t>FEW_ROWS, 16 * CACHE_SHARE // (one.frame_size + 1)))
     one.fixed_size = whole_lines(one.n_values * sizeof(Rows) + MOST_FRAMES * sizeof(Py_ssize_t))
 
 

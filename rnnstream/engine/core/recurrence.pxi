@@ -266,6 +266,7 @@ cdef Step* read_recurrence(Reader* r) noexcept nogil:
     s.initial = read_shaped(r, OPTIONAL, 1, s.lanes * cell.state_size)
     if s.initial.value >= 0:
         s.final = read_shaped(r, OUTPUT, 1, s.lanes * cell.state_size)
+        r.current.scans_alone |= s.lanes == 1 < s.length
     else:
         s.final, s.state = s.initial, read_state(r, s.lanes * cell.state_size)
         s.step.turn = -new_turn(r)

@@ -145,9 +145,12 @@ cdef void compute_pair_product(
             if s.turns_a:
                 kernels.transpose(left, rows_at(chunk.work.staging, s.k * item), s.k, s.m)
                 left = rows_at(chunk.work.staging, s.k * item)
-            kernels.pack(
-                &packed, rows_at(right.data, item) if s.turns_b else right, right.stride if s.turns_b else item
-            )
+            if s.turns_b:
+                kernels.pack(&packed, rows_at(right.data, item), right.stride)
+            elif s.n % kernels.lanes or s.n > kernels.panel:
+                kernels.pack(&packed, right, item)
+            else:
+                packed.data = right.data  # one panel of whole vectors is packed as it is
             kernels.product(&packed, left, s.m, no_rows(), result, 0, NULL)
 
 

@@ -100,6 +100,7 @@ cdef struct Pass:
     bint reverse
     bint collapsed  # it runs once for each row, on what earlier passes kept of their last frames
     bint distant
+    bint scans_alone  # a cell in it runs along one frame at a time, unless frames go together
 
 
 cdef struct Port:
