@@ -19,6 +19,7 @@ SILERO = {"constants": {"sr": 16000}, "shapes": {"input": (1, 576)}}
 
 DECODED = {"emb": 1, "e3": 2, "e2": 2, "e1": 2, "e0": 2}
 # The files of each model, with the arguments of load.
+ROUNDED = ("int16", "int8")
 PUBLISHED = {
     "Silero VAD": {"silero-vad/silero_vad_16k_op15.onnx": SILERO},
     "FireRedVAD": {"fireredvad/fireredvad_stream_vad_with_cache.onnx": {"time_axis": 1}},
@@ -81,13 +82,13 @@ def one_frame_calls(files: dict[str, dict], rounded: bool = False) -> dict[str, 
         (call, y), feeds = stepper(model, frames), feeds_for(model, arguments, frames)
         stages.append({"ours": call, **agreeing({name: make(proto, feeds) for name, make in ONNX_PEERS.items()}, y)})
         if rounded:
-            stages[-1]["int16"] = stepper(model.with_precision("int16"), frames)[0]
-            stages[-1]["int8"] = ONNX_PEERS["ORT"](quantised(proto), feeds).call
+            stages[-1] |= {name: stepper(model.with_precision(name), frames)[0] for name in ROUNDED}
+            stages[-1]["ORT int8"] = ONNX_PEERS["ORT"](quantised(proto), feeds).call
     return {name: in_turn([stage[name] for stage in stages]) for name in stages[0]}
 
 
-def rounding_errors(files: dict[str, dict]) -> tuple[float, float]:
-    """The worst error of our int16 and of ONNX Runtime's int8 over real speech, on the first stage."""
+def rounding_errors(files: dict[str, dict]) -> list[float]:
+    """The worst error of our int16, our int8, and of ONNX Runtime's int8 over real speech, on the first stage."""
     file, arguments = next(iter(files.items()))
     model, frames = rs.load(FOLDER / file, **arguments), speech_frames(file)
     exact, session = model.stream().process(frames), onnxruntime_session(quantised(onnx.load(FOLDER / file)))
@@ -100,8 +101,8 @@ def rounding_errors(files: dict[str, dict]) -> tuple[float, float]:
             results = session.run(None, feeds_for(model, arguments, {port: frame}) | state)
             state = {source: results[names.index(target)] for source, target in model.metadata["state_outputs"].items()}
             theirs.append(results[0])
-    ours = model.with_precision("int16").stream().process(frames)
-    return abs(ours - exact).max(), abs(np.reshape(theirs, exact.shape) - exact).max()
+    ours = [model.with_precision(name).stream().process(frames) for name in ROUNDED]
+    return [abs(np.reshape(y, exact.shape) - exact).max() for y in (*ours, theirs)]
 
 
 def silero_as_sequence() -> onnx.ModelProto:
@@ -176,19 +177,17 @@ def main() -> None:
         "float32",
         "int16",
         "Error",
+        "int8",
+        "Error",
         "ORT int8",
         "Error",
     )
     for name in ("Silero VAD", "DTLN", "NSNet2", "GTCRN"):
-        times, (ours, theirs) = race(one_frame_calls(PUBLISHED[name], True)), rounding_errors(PUBLISHED[name])
-        row(
-            name,
-            number(times["ours"]),
-            number(times["int16"]),
-            f"{ours:.0e}",
-            number(times["int8"]),
-            f"{theirs:.0e}",
-        )
+        times, errors = race(one_frame_calls(PUBLISHED[name], True)), rounding_errors(PUBLISHED[name])
+        pairs = [
+            (number(times[kind]), f"{error:.0e}") for kind, error in zip((*ROUNDED, "ORT int8"), errors, strict=True)
+        ]
+        row(name, number(times["ours"]), *(cell for pair in pairs for cell in pair))
 
     header("Loading, milliseconds", "Model", "From ONNX", "From our file", "ORT")
     with tempfile.TemporaryDirectory() as folder:

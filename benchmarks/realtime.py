@@ -66,24 +66,24 @@ def tail_latency() -> None:
 
 def against_int8() -> None:
     header(
-        "int16 against ONNX Runtime's dynamic int8, microseconds",
+        "int8 against ONNX Runtime's dynamic int8, microseconds",
         "LSTM",
         "ORT int8",
         "Error",
-        "int16",
+        "rnnstream",
         "Error",
-        "Ratio (goal)",
+        "Ratio",
     )
     for spec in (ROWS[3], ROWS[9]):
         case = spec.case("LSTM")
         (proto, feeds), exact = case.onnx_model(), our_call(spec.interface, case, case.model)[1]
         (call, y), peer = (
-            our_call(spec.interface, case, case.model.with_precision("int16")),
+            our_call(spec.interface, case, case.model.with_precision("int8")),
             onnxruntime_peer(quantised(proto), feeds),
         )
-        theirs, ours = race({"int8": peer.call, "int16": call}).values()
+        theirs, ours = race({"theirs": peer.call, "ours": call}).values()
         errors = [f"{abs(result.reshape(exact.shape) - exact).max():.0e}" for result in (peer.first_output, y)]
-        row(f"`{spec.interface}` {case}", number(theirs), errors[0], number(ours), errors[1], ratio(theirs / ours, 1))
+        row(f"`{spec.interface}` {case}", number(theirs), errors[0], number(ours), errors[1], ratio(theirs / ours))
 
 
 def paced() -> tuple[float, float]:

@@ -72,5 +72,5 @@ def test_a_bad_token_changes_nothing():
 
 
 def test_float64_has_no_entry():
-    with pytest.raises(ValueError, match="float32 and int16"):
+    with pytest.raises(ValueError, match="float32 and rounded"):
         rs.GRU.random(1, 2, dtype="float64").stream().c_entry()

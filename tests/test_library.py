@@ -44,6 +44,7 @@ MODELS = {
 }
 MODELS |= {
     "int16": lambda: rs.LSTM.random(64, 100, dtype="int16"),
+    "int8": lambda: rs.LSTM.random(67, 101, dtype="int8"),
     "denoiser": denoiser,
     "converted": lambda: rs.load(FIXTURES / "v1-graph.safetensors"),
     "version 2": lambda: rs.load(FIXTURES / "v2-strided.safetensors"),
@@ -58,7 +59,7 @@ def saved(model, folder):
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("name", MODELS)
 def test_it_gives_pythons_bits(name, rows, tmp_path):
-    if name == "int16" and os.environ.get("RNNSTREAM_KERNELS") == "blas":
+    if name.startswith("int") and os.environ.get("RNNSTREAM_KERNELS") == "blas":
         name = "denoiser"  # BLAS rounds nothing
     model = MODELS[name]()
     loaded, (shape,) = Loaded(saved(model, tmp_path)), model.inputs.values()
@@ -131,7 +132,7 @@ ROUNDS = 100_000 if os.environ.get("HYPOTHESIS_PROFILE") == "long" else 1500
 ODD_NUMBERS = [-2, -1, 0, 1, 2, 3, 4, 5, 8, 16, 17, 64, 255, 4096, 2**24, 2**28, 2**31 - 1, 2**40, 0.5, np.nan, np.inf]
 
 
-@pytest.mark.parametrize("name", ["stack", "int16", "denoiser", "converted", "version 2", "knob"])
+@pytest.mark.parametrize("name", ["stack", "int16", "int8", "denoiser", "converted", "version 2", "knob"])
 def test_a_hostile_plan_is_refused_or_runs_within_bounds(name, tmp_path):
     """The checksum is mended, so that the checks behind it are reached. scripts/test-sanitized watches the memory."""
     original, rng = saved(MODELS.get(name, with_a_knob)(), tmp_path).read_bytes(), np.random.default_rng(0)

@@ -123,7 +123,7 @@ cdef int read_model(Model* model, const File* file) noexcept nogil:
     cdef double status = read_real(r)
     if status:
         return RNNSTREAM_FLOAT64 if status == RNNSTREAM_FLOAT64 else RNNSTREAM_CANNOT_STREAM
-    r.host.form = read_int(r, 0, <int>Form.INT16)
+    r.host.form = read_int(r, 0, <int>Form.INT8)
     require(r, r.host.form != Form.PLAIN, "it needs BLAS")
     for index in range(4):
         (&model.info.hop)[index] = read_int(r, -1, LARGEST_FILE)

@@ -17,8 +17,8 @@ from rnnstream.graph.node import Node, Seeded, Stateful, View, whole
 from rnnstream.graph.temporal import History, LastFrame, Recall, Remember
 from rnnstream.graph.weights import Table, evaluate
 
-DTYPES = {"float32": FLOAT32, "float64": FLOAT64, "int16": FLOAT32}
-FORMS = {"float32": Form.PACKED, "float64": Form.PACKED, "int16": Form.INT16}
+DTYPES = {"float32": FLOAT32, "float64": FLOAT64, "int16": FLOAT32, "int8": FLOAT32}
+FORMS = {"float32": Form.PACKED, "float64": Form.PACKED, "int16": Form.INT16, "int8": Form.INT8}
 # Shorter runs of a copy are faster as single elements.
 SHORTEST_RUN = 4
 Spans = Mapping[Node, tuple[int, int]]

@@ -2,7 +2,7 @@
 # and renames `fill_table` each time.
 from libc.float cimport FLT_MIN
 from libc.math cimport INFINITY, NAN, atan2, cos, erf, erfc, fmod, pow, sin, sqrt
-from libc.stdint cimport int16_t, int32_t
+from libc.stdint cimport int8_t, int16_t, int32_t
 
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows,
@@ -23,7 +23,7 @@ include "cells/rnn.pxi"
 
 cdef public void fill_table(void* table) noexcept nogil:
     (<Kernels*>table)[0] = Kernels(
-        itemsize=sizeof(real), lanes=LANES, panel=PANEL * LANES,
+        itemsize=sizeof(real), lanes=LANES, panel=PANEL * LANES, byte_offset=BYTE_OFFSET,
         pack=pack, product=product, multiply_adds=multiply_adds, blend_rows=blend_rows,
         apply=apply, chain=chain, reduce=reduce, copy=copy, transpose=transpose_rows, rearrange=rearrange,
         lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,

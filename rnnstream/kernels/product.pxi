@@ -14,6 +14,11 @@ cdef enum:
     AHEAD = 1024  # bytes to prefetch by
 
 
+cdef struct RowScale:
+    real scale
+    int32_t start  # of the row's integer sums, which cancels the weights' BYTE_OFFSET
+
+
 cdef struct Tile:
     Rows a, start, out
     const real* w
@@ -21,7 +26,7 @@ cdef struct Tile:
     Py_ssize_t depth
     Py_ssize_t last  # lanes in the last strip
     const real* column_scales
-    const real* row_scales
+    const RowScale* row_scales
 
 
 cdef inline Py_ssize_t strips_of(const Packed* w) noexcept nogil:
@@ -83,7 +88,7 @@ cdef void pack(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept no
                         target[i] = (<const real*>(column + i * item_stride))[0]
 
 
-cdef inline void tile(const Tile* t, const int rows, const int strips, const bint int16) noexcept nogil:
+cdef inline void tile(const Tile* t, const int rows, const int strips, const int fold) noexcept nogil:
     """out = start + a @ w in registers. The last three arguments are constants wherever this is inlined."""
     cdef vec sums[SUMS]
     cdef ints integer_sums[SUMS]
@@ -95,7 +100,7 @@ cdef inline void tile(const Tile* t, const int rows, const int strips, const bin
     if rows * strips > SUMS:
         return
     for i in range(rows * strips):
-        sums[i], integer_sums[i] = splat(0), as_ints(splat(0))
+        sums[i], integer_sums[i] = splat(0), splat_int(t.row_scales[i // strips].start if fold == 4 else 0)
     for k in range(depth):
         if distant:
             for j in range(strips):
@@ -104,63 +109,66 @@ cdef inline void tile(const Tile* t, const int rows, const int strips, const bin
         for r in range(rows):
             for j in range(strips):
                 i, w = r * strips + j, load(t.w + place_of(j, k, strips, depth))
-                if int16:
+                if fold == 4:
+                    integer_sums[i] = dot_quads(splat_pair(row_of(a, r) + k), as_ints(w), integer_sums[i])
+                elif fold == 2:
                     integer_sums[i] = dot_pairs(splat_pair(row_of(a, r) + k), as_ints(w), integer_sums[i])
                 else:
                     sums[i] = muladd(splat(row_of(a, r)[k]), w, sums[i])
     for r in range(rows):
         for j in range(strips):
             i, n = r * strips + j, last if j == strips - 1 else LANES
-            if int16:
-                sums[i] = sums_to_real(integer_sums[i]) * get(t.column_scales + j * LANES, n) * splat(t.row_scales[r])
+            if fold > 1:
+                sums[i] = sums_to_real(integer_sums[i]) * get(t.column_scales + j * LANES, n)
+                sums[i] = sums[i] * splat(t.row_scales[r].scale)
             if start.data:
                 sums[i] = sums[i] + get(row_of(start, r) + j * LANES, n)
             put(row_of(out, r) + j * LANES, sums[i], n)
 
 
-cdef inline void tile_of_height(const Tile* t, const int rows, int strips, const bint int16) noexcept nogil:
+cdef inline void tile_of_height(const Tile* t, const int rows, int strips, const int fold) noexcept nogil:
     if strips == 4:
-        tile(t, rows, 4, int16)
+        tile(t, rows, 4, fold)
     elif strips == 3:
-        tile(t, rows, 3, int16)
+        tile(t, rows, 3, fold)
     elif strips == 2:
-        tile(t, rows, 2, int16)
+        tile(t, rows, 2, fold)
     else:
-        tile(t, rows, 1, int16)
+        tile(t, rows, 1, fold)
 
 
-cdef inline void tile_of_one_row(const Tile* t, int strips, const bint int16) noexcept nogil:
+cdef inline void tile_of_one_row(const Tile* t, int strips, const int fold) noexcept nogil:
     if strips <= 4:
-        tile_of_height(t, 1, strips, int16)
+        tile_of_height(t, 1, strips, fold)
     elif strips == 5:
-        tile(t, 1, 5, int16)
+        tile(t, 1, 5, fold)
     elif strips == 6:
-        tile(t, 1, 6, int16)
+        tile(t, 1, 6, fold)
     elif strips == 7:
-        tile(t, 1, 7, int16)
+        tile(t, 1, 7, fold)
     elif strips == 8:
-        tile(t, 1, 8, int16)
+        tile(t, 1, 8, fold)
     elif strips == 9:
-        tile(t, 1, 9, int16)
+        tile(t, 1, 9, fold)
     elif strips == 10:
-        tile(t, 1, 10, int16)
+        tile(t, 1, 10, fold)
     elif strips == 11:
-        tile(t, 1, 11, int16)
+        tile(t, 1, 11, fold)
     else:
-        tile(t, 1, 12, int16)
+        tile(t, 1, 12, fold)
 
 
-cdef inline void tile_of_shape(const Tile* t, int rows, int strips, const bint int16) noexcept nogil:
+cdef inline void tile_of_shape(const Tile* t, int rows, int strips, const int fold) noexcept nogil:
     if rows == 6:
-        tile_of_height(t, 6, strips, int16)
+        tile_of_height(t, 6, strips, fold)
     elif rows == 5:
-        tile_of_height(t, 5, strips, int16)
+        tile_of_height(t, 5, strips, fold)
     elif rows == 4:
-        tile_of_height(t, 4, strips, int16)
+        tile_of_height(t, 4, strips, fold)
     elif rows == 3:
-        tile_of_height(t, 3, strips, int16)
+        tile_of_height(t, 3, strips, fold)
     else:
-        tile_of_height(t, 2, strips, int16)
+        tile_of_height(t, 2, strips, fold)
 
 
 cdef inline void aim(
@@ -175,7 +183,7 @@ cdef inline void aim(
 
 
 cdef inline void multiply_row(
-    const Packed* w, Rows a, const real* scales, Rows start, Rows out, int walk, const bint int16
+    const Packed* w, Rows a, const RowScale* scales, Rows start, Rows out, int walk, const int fold
 ) noexcept nogil:
     # Eight sums hide a multiply-add's latency. Further caches are the tighter limit, and serve one panel best.
     cdef bint far = LANES * sizeof(real) == 64 and w.depth * w.width * sizeof(real) > NEAR
@@ -188,12 +196,12 @@ cdef inline void multiply_row(
         index = last - i if walk & BACKWARDS else i
         width = strips - (last << shift) if index == last else 1 << shift
         aim(&t, w, start, out, index << shift, width)
-        tile_of_one_row(&t, width, int16)
+        tile_of_one_row(&t, width, fold)
 
 
 cdef inline void multiply_block(
-    const Packed* w, Rows a, const real* scales, Py_ssize_t count, Rows start, Rows out, int walk,
-    const bint int16
+    const Packed* w, Rows a, const RowScale* scales, Py_ssize_t count, Rows start, Rows out, int walk,
+    const int fold
 ) noexcept nogil:
     cdef Py_ssize_t i, first, width, row, rows, shift = 2 if PANEL == 4 or count <= 3 else 1
     cdef Py_ssize_t last = (strips_of(w) - 1) >> shift
@@ -206,10 +214,10 @@ cdef inline void multiply_block(
             rows = count - row
             if rows > TALL:
                 rows = TALL if rows >= 2 * TALL else (rows + 1) // 2
-            t.a, t.row_scales = from_row(a, row), scales + row if int16 else NULL
+            t.a, t.row_scales = from_row(a, row), scales + row if fold > 1 else NULL
             aim(&t, w, from_row(start, row), from_row(out, row), first, width)
             t.distant = distant and row == 0
-            tile_of_shape(&t, rows, width, int16)
+            tile_of_shape(&t, rows, width, fold)
             row += rows
 
 
@@ -223,7 +231,7 @@ cdef inline real sum_of_squares(const real* x, const real* gains, Py_ssize_t dep
     return across(total, False)
 
 
-cdef inline void round_rows(const Packed* w, Rows a, Py_ssize_t count, Rows rounded, real* scales) noexcept nogil:
+cdef inline void round_rows(const Packed* w, Rows a, Py_ssize_t count, Rows rounded, RowScale* scales) noexcept nogil:
     """Round each row times the gains to int16 with a norm under 2^15. Its scale is NaN if it is not finite.
 
     The weight columns' norms are under 2^16, so no sum passes 2^31.
@@ -235,50 +243,89 @@ cdef inline void round_rows(const Packed* w, Rows a, Py_ssize_t count, Rows roun
     for row in range(count):
         squares = sum_of_squares(row_of(a, row), gains, depth, 1)
         if 1e-28 < squares < 1e37:
-            scales[row] = lane(root(splat(squares)), 0) * step
+            scales[row].scale = lane(root(splat(squares)), 0) * step
         else:
             # Some squares underflowed or overflowed, and this brings them into range.
             factor = 2.0 ** 80 if squares < 1 else 2.0 ** -80
             squares = sum_of_squares(row_of(a, row), gains, depth, factor)
-            scales[row] = max(sqrt(squares) * step / factor, FLT_MIN) if squares < INFINITY else NAN
+            scales[row].scale = max(sqrt(squares) * step / factor, FLT_MIN) if squares < INFINITY else NAN
     for row in range(count):
-        gain = splat(1 / scales[row])
+        gain = splat(1 / scales[row].scale)
         for k from 0 <= k < depth by LANES:
             v = muladd(get(row_of(a, row) + k, depth - k) * load(gains + k), gain, rounder())
             store_low_halves(<int16_t*>row_of(rounded, row) + k, v)
 
 
 cdef void float_row(const Packed* w, Rows a, Rows start, Rows out, int walk) noexcept nogil:
-    multiply_row(w, a, NULL, start, out, walk, False)
+    multiply_row(w, a, NULL, start, out, walk, 1)
 
 
 cdef void float_block(const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk) noexcept nogil:
-    multiply_block(w, a, NULL, count, start, out, walk, False)
+    multiply_block(w, a, NULL, count, start, out, walk, 1)
+
+
+cdef inline void round_rows_to_bytes(
+    const Packed* w, Rows a, Py_ssize_t count, Rows rounded, RowScale* scales
+) noexcept nogil:
+    """Round each row times the gains, so that its largest element is 127. Its scale is NaN if it is not finite."""
+    cdef Py_ssize_t row, k, depth = w.depth
+    cdef const real* gains = <const real*>w.gains
+    cdef vec v, gain, largest, total
+    cdef real size
+    for row in range(count):
+        largest = splat(0)
+        for k from 0 <= k < depth by LANES:
+            largest = larger(largest, magnitude(get(row_of(a, row) + k, depth - k) * load(gains + k)))
+        size = across(largest, True)
+        scales[row].scale = max(size / 127, FLT_MIN) if size < INFINITY else NAN
+    for row in range(count):
+        gain, total = splat(1 / scales[row].scale), splat(0)
+        for k from 0 <= k < depth by LANES:
+            v = muladd(get(row_of(a, row) + k, depth - k) * load(gains + k), gain, rounder())
+            store_low_bytes(<int8_t*>row_of(rounded, row) + k, v)
+            total = total + (v - rounder())
+        size = across(total, False)
+        scales[row].start = -BYTE_OFFSET * <int32_t>size if size == size else 0
+
+
+cdef inline void rounded_block(
+    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare, const int fold
+) noexcept nogil:
+    cdef RowScale scales[BLOCK]
+    cdef Rows rounded = rows_at(spare, (w.depth + LANES - 1) // LANES * LANES * (4 // fold))
+    cdef Packed folded = w[0]
+    folded.depth = (w.depth + fold - 1) // fold
+    if fold == 4:
+        round_rows_to_bytes(w, a, count, rounded, scales)
+    else:
+        round_rows(w, a, count, rounded, scales)
+    if count == 1:
+        multiply_row(&folded, rounded, scales, start, out, walk, fold)
+    else:
+        multiply_block(&folded, rounded, scales, count, start, out, walk, fold)
 
 
 cdef void int16_block(
     const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
 ) noexcept nogil:
-    cdef real scales[BLOCK]
-    cdef Rows rounded = rows_at(spare, (w.depth + LANES - 1) // LANES * LANES * sizeof(int16_t))
-    cdef Packed pairs = w[0]
-    pairs.depth = (w.depth + 1) // 2
-    round_rows(w, a, count, rounded, scales)
-    if count == 1:
-        multiply_row(&pairs, rounded, scales, start, out, walk, True)
-    else:
-        multiply_block(&pairs, rounded, scales, count, start, out, walk, True)
+    rounded_block(w, a, count, start, out, walk, spare, 2)
+
+
+cdef void int8_block(
+    const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
+) noexcept nogil:
+    rounded_block(w, a, count, start, out, walk, spare, 4)
 
 
 cdef void product(
     const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare
 ) noexcept nogil:
-    """out = start + a @ w. `start` may be absent, or `out` itself. Only int16 uses `spare`."""
+    """out = start + a @ w. `start` may be absent, or `out` itself. Only a rounded matrix uses `spare`."""
     cdef Py_ssize_t rows
     while count > 0:
         rows = min(count, <Py_ssize_t>BLOCK)
         if not DOUBLE and w.scales:
-            int16_block(w, a, rows, start, out, walk, spare)
+            (int8_block if w.fold == 4 else int16_block)(w, a, rows, start, out, walk, spare)
         elif rows == 1:
             float_row(w, a, start, out, walk)
         else:

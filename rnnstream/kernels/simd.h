@@ -99,6 +99,25 @@ PRIMITIVE vec root(vec v) { for (int i = 0; i < LANES; i++) v[i] = __builtin_sqr
 PRIMITIVE ints dot_pairs(ints a, ints b, ints sum) { return sum + (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16); }
 #endif
 
+/* int8 products: each lane holds four factors. BYTE_OFFSET is added to the weights, since x86 wants one side unsigned. */
+typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+typedef int16_t halves __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t unsigned_halves __attribute__((vector_size(VECTOR_BYTES)));
+PRIMITIVE void store_low_bytes(int8_t *p, vec v) { *(bytes *)p = __builtin_convertvector((bits)v, bytes); }
+PRIMITIVE ints splat_int(int32_t n) { return n - (ints){0}; }
+#if defined(X86) && defined(__AVX512VNNI__)
+enum { BYTE_OFFSET = 128 };
+PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(a)); return sum; }
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+enum { BYTE_OFFSET = 0 };
+PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)w); }
+#else
+enum { BYTE_OFFSET = 0 };
+PRIMITIVE ints odd_bytes(ints v) { return (ints)((halves)v >> 8); }
+PRIMITIVE ints even_bytes(ints v) { return odd_bytes((ints)((unsigned_halves)v << 8)); }
+PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { return dot_pairs(odd_bytes(a), odd_bytes(w), dot_pairs(even_bytes(a), even_bytes(w), sum)); }
+#endif
+
 /* Contraction is off in the build, so this is the only fused operation and every inlined copy rounds alike. */
 #if defined(X86) && defined(__FMA__)
 PRIMITIVE vec muladd(vec a, vec b, vec c) { return X86_REAL(fmadd)(a, b, c); }

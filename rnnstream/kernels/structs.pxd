@@ -89,9 +89,10 @@ cdef struct Packed:
     # A [depth, width] matrix as panels a few vectors wide, each holding its rows one after another.
     char* data
     Py_ssize_t depth, width
-    # int16 only, where each packed row is a pair of rows: the matrix is gains[:, None] * data * scales.
+    # A rounded matrix is gains[:, None] * data * scales, and each packed row holds `fold` rows: 2 in int16, 4 in int8.
     const char* scales
     const char* gains
+    int fold
 
 
 cdef enum:
@@ -149,6 +150,7 @@ ctypedef void (*BackwardUpdate)(const Gates* cell, const BackwardBatch* batch) n
 cdef struct Kernels:
     Py_ssize_t itemsize, lanes
     Py_ssize_t panel  # its columns
+    int byte_offset  # to add to each int8 weight
     void (*pack)(const Packed* w, Rows source, Py_ssize_t item_stride) noexcept nogil
     void (*product)(
         const Packed* w, Rows a, Py_ssize_t count, Rows start, Rows out, int walk, char* spare

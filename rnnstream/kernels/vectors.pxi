@@ -4,6 +4,7 @@ cdef extern from "simd.h" nogil:
         DOUBLE
         LANES
         REGISTERS
+        BYTE_OFFSET
     ctypedef double real
     ctypedef float vec
     ctypedef int bits
@@ -32,6 +33,9 @@ cdef extern from "simd.h" nogil:
     ints splat_pair(const real* p)
     ints as_ints(vec v)
     ints dot_pairs(ints a, ints b, ints total)
+    ints dot_quads(ints a, ints w, ints total)
+    ints splat_int(int n)
+    void store_low_bytes(int8_t* p, vec v)
     vec sums_to_real(ints sums)
     void store_low_halves(int16_t* p, vec v)
 

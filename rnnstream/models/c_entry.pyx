@@ -40,7 +40,7 @@ cdef class CEntry:
 
     def __cinit__(self, Stream stream not None):
         if stream.binder.dtype != np.float32:
-            raise ValueError("The C entry takes float32 and int16 models. Float64 goes through BLAS, which may lock.")
+            raise ValueError("The C entry takes float32 and rounded models. Float64 goes through BLAS, which may lock.")
         self.stream, self.memory = stream, open_flow(&self.flow, stream.binder.plan, len(stream.lines))
         self.flow.state, self.flow.busy = stream.state_rows, &stream.busy
         self.flow.initial = cnp.PyArray_BYTES(stream.binder.layout.initial)

@@ -151,7 +151,7 @@ class Model(ABC):
         return model
 
     def with_precision(self, precision: Any) -> Self:
-        """Return the model in "float32", "float64" or "int16"."""
+        """Return the model in "float32", "float64", "int16" or "int8"."""
         precision = check_precision(precision)
         dtype = DTYPES[precision]
         weights = {

@@ -5,6 +5,7 @@ cdef enum:
     # From this many rows on, packing a slice of a plain matrix and using it at once beats BLAS.
     FEWEST_ROWS_TO_PACK = 3
     SLICE = 64
+    DEEPEST_INT8 = 65536  # rows whose sums cannot pass 2^31
 
 
 cdef struct Matrix:
@@ -42,10 +43,11 @@ cdef void hold_matrix(Reader* r, Step* step, Matrix* matrix, Table w) noexcept n
             step.staging_size = max(step.staging_size, packed_size(matrix.kernels, w.rows, SLICE))
         return
     # Rounding each row of the input must pay.
-    if r.host.form == Form.INT16 and w.rows >= 32 and w.columns >= 96 and w.rows * w.columns >= 8192:
+    if r.host.form >= Form.INT16 and w.rows >= 32 and w.columns >= 96 and w.rows * w.columns >= 8192:
+        matrix.packed.fold = 4 if r.host.form == Form.INT8 and w.rows <= DEEPEST_INT8 else 2
         pack_rounded(r, matrix, w)
         step.staging_size = max(step.staging_size, ROUNDED_ROWS * 2 * (w.rows + matrix.kernels.lanes))
-        step.weights_size += packed_size(matrix.kernels, (w.rows + 1) // 2, w.columns)
+        step.weights_size += packed_size(matrix.kernels, w.rows // matrix.packed.fold, w.columns)
     else:
         pack_table(r, matrix, w)
         step.weights_size += packed_size(matrix.kernels, w.rows, w.columns)
@@ -79,19 +81,20 @@ cdef inline double weight_at(const Table* w, Py_ssize_t row, Py_ssize_t column) 
 
 
 cdef void pack_rounded(Reader* r, Matrix* matrix, Table w) noexcept nogil:
-    """As gains[:, None] * integers * scales, with the integers of two rows in each 32-bit lane.
+    """As gains[:, None] * integers * scales, with the integers of two or four rows in each 32-bit lane.
 
     A row's gain moves its size over to the input, where it cancels the feature's units: inputs are then
-    rounded by how much they matter. No element passes 32767, and no column's norm 2^16.
+    rounded by how much they matter. In int16 no column's norm passes 2^16.
     """
-    cdef Py_ssize_t row, column, pairs = (w.rows + 1) // 2
+    cdef Py_ssize_t row, column, at, fold = matrix.packed.fold, lines = (w.rows + fold - 1) // fold
+    cdef double most = 127 if fold == 4 else 32767
     # Zeros follow, so that the kernel can load whole vectors.
     cdef float* gains = <float*>allocate_zeros(r, 4 * w.rows + 64)
     cdef float* scales = <float*>allocate(r, 4 * w.columns)
-    cdef int16_t* rounded = <int16_t*>malloc(4 * pairs * w.columns)
+    cdef char* rounded = <char*>malloc(4 * lines * w.columns)
     cdef double v, squares, largest
     if require(r, rounded != NULL, "there is not enough memory"):
-        memset(rounded, 0, 4 * pairs * w.columns)
+        memset(rounded, matrix.kernels.byte_offset * (fold == 4), 4 * lines * w.columns)
         for row in range(w.rows):
             squares = 0
             for column in range(w.columns):
@@ -103,13 +106,17 @@ cdef void pack_rounded(Reader* r, Matrix* matrix, Table w) noexcept nogil:
             for row in range(w.rows):
                 v = weight_at(&w, row, column) / max(<double>gains[row], 1e-37)
                 squares, largest = squares + v * v, max(largest, fabs(v))
-            v = max(largest / 32767, sqrt(squares) / (65500 - 0.5 * sqrt(2 * pairs)), 1e-37)
+            v = max(largest / most, sqrt(squares) / (65500 - 0.5 * sqrt(2 * lines)) * (fold == 2), 1e-37)
             scales[column] = v if isfinite(squares) else squares - squares
             for row in range(w.rows if isfinite(squares) else 0):
                 v = weight_at(&w, row, column) / max(<double>gains[row], 1e-37) / scales[column]
-                rounded[(row // 2 * w.columns + column) * 2 + row % 2] = <int16_t>rint(max(min(v, 32767), -32767))
+                v, at = rint(max(min(v, most), -most)), (row // fold * w.columns + column) * fold + row % fold
+                if fold == 4:
+                    rounded[at] = <char>(<int>v + matrix.kernels.byte_offset)
+                else:
+                    (<int16_t*>rounded)[at] = <int16_t>v
         matrix.packed.scales, matrix.packed.gains = <char*>scales, <char*>gains
-        pack_table(r, matrix, Table(<char*>rounded, pairs, w.columns, 4 * w.columns, 4, FLOAT32))
+        pack_table(r, matrix, Table(rounded, lines, w.columns, 4 * w.columns, 4, FLOAT32))
     free(rounded)
 
 
@@ -138,7 +145,7 @@ cdef void add_plain_product(
     cdef Gemm job
     if m.by_slices and count >= FEWEST_ROWS_TO_PACK:
         for first from 0 <= first < m.width by SLICE:
-            part = Packed(memory, m.depth, min(<Py_ssize_t>SLICE, m.width - first), NULL, NULL)
+            part = Packed(memory, m.depth, min(<Py_ssize_t>SLICE, m.width - first), NULL, NULL, 1)
             m.kernels.pack(&part, from_byte(source, first * column_stride), column_stride)
             m.kernels.product(
                 &part, a, count, from_byte(start, first * item) if start.data else start, from_byte(out, first * item),

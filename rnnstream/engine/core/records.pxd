@@ -10,6 +10,7 @@ cpdef enum Form:
     PACKED
     PLAIN  # read in place at every call, so it sees later changes
     INT16
+    INT8
 
 
 cpdef enum Role:

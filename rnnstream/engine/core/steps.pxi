@@ -127,7 +127,7 @@ cdef void compute_pair_product(
 ) noexcept nogil:
     cdef const Kernels* kernels = s.step.kernels
     cdef Py_ssize_t i, item = s.step.itemsize
-    cdef Packed packed = Packed(chunk.work.staging + whole_lines(s.m * s.k * item), s.k, s.n, NULL, NULL)
+    cdef Packed packed = Packed(chunk.work.staging + whole_lines(s.m * s.k * item), s.k, s.n, NULL, NULL, 1)
     cdef Gemm job
     cdef Rows left, right, result
     for i in range(count):

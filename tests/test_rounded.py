@@ -5,11 +5,15 @@ from zoo import EVERY, ON_BLAS, assert_same_bits, build, normal
 
 import rnnstream as rs
 
+BOTH = pytest.mark.parametrize("precision", ["int16", "int8"])
+COARSENESS = {"int16": 1, "int8": 50}
 
+
+@BOTH
 @pytest.mark.parametrize("name", EVERY)
-def test_int16_is_close_to_float32(name):
+def test_rounded_is_close_to_float32(name, precision):
     model, x = build(name, 97, 101).model, normal(12, 7, 97)
-    assert_allclose(model.with_precision("int16").run(x).y, model.run(x).y, atol=2e-3)
+    assert_allclose(model.with_precision(precision).run(x).y, model.run(x).y, atol=2e-3 * COARSENESS[precision])
 
 
 def test_only_large_products_are_rounded():
@@ -19,8 +23,9 @@ def test_only_large_products_are_rounded():
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru_before", "stack"])
-def test_the_same_bits_and_nan_promises_hold(name):
-    model, x = build(name, 97, 101).model.with_precision("int16"), normal(5, 15, 97)
+@BOTH
+def test_the_same_bits_and_nan_promises_hold(name, precision):
+    model, x = build(name, 97, 101).model.with_precision(precision), normal(5, 15, 97)
     x[:, 3] *= 1000
     x[2, 4, 96] = np.nan
     y, stream = model.run(x).y, model.stream()
@@ -32,13 +37,14 @@ def test_the_same_bits_and_nan_promises_hold(name):
 
 @pytest.mark.parametrize("depth", [33, 257, 5001])
 @pytest.mark.parametrize("scale", [0, 1e-38, 1e-20, 1e-9, 1, 1e18, 1e25, 3e38])
-def test_no_input_overflows(depth, scale):
+@BOTH
+def test_no_input_overflows(depth, scale, precision):
     """The worst cases: a row parallel to a column, and all of a row or a column in one element."""
     rows = np.stack([np.ones(depth), -np.ones(depth), np.eye(depth)[-1], np.sign(normal(depth)), normal(depth) / 6])
     w, x = np.tile(rows.T, 60) / depth / 2, (scale * rows).astype(np.float32)
-    y = rs.Dense(w, dtype="int16").run(x).y
+    y = rs.Dense(w, dtype=precision).run(x).y
     bound = np.outer(np.linalg.norm(x.astype(float), axis=1), np.linalg.norm(w, axis=0))
-    assert (abs(y - x.astype(float) @ w) <= 2e-3 * bound + 1e-36).all()
+    assert (abs(y - x.astype(float) @ w) <= {"int16": 2e-3, "int8": 1e-2}[precision] * bound + 1e-36).all()
     if not scale:
         assert_array_equal(y, 0)
 
@@ -64,9 +70,10 @@ def test_features_in_raw_units_are_as_good_as_scaled_ones():
 
 @pytest.mark.parametrize("units", ["rows", "features"])
 @pytest.mark.parametrize("size", [1e-30, 1e-20, 1e-15, 1e-14, 1e-10, 1, 1e20])
-def test_the_relative_error_does_not_depend_on_the_units(size, units):
+@BOTH
+def test_the_relative_error_does_not_depend_on_the_units(size, units, precision):
     w, x = normal(100, 128), normal(9, 100, seed=1)
     w[7] = 0
     spread = np.logspace(-5, 5, 100) if units == "features" else np.ones(100)
-    y = rs.Dense(w / spread[:, None], dtype="int16").run(x * spread * size).y
-    assert_allclose(y / size, x @ w, atol=3e-4 * abs(x @ w).max())
+    y = rs.Dense(w / spread[:, None], dtype=precision).run(x * spread * size).y
+    assert_allclose(y / size, x @ w, atol=3e-4 * COARSENESS[precision] * abs(x @ w).max())
