@@ -54,7 +54,7 @@ def tail_latency() -> None:
     header("Latency of one step, microseconds", "Model", "Runtime", "p50", "p99", "p99.9")
     case, model, frame = Case("LSTM", 1, 1, 128, 128), models.silero(), models.speech_frames("silero-vad")[40]
     silero_peer = onnxruntime_peer(
-        onnx.load(models.FOLDER / SILERO_FILE), models.feeds_for(model, models.SILERO, frame)
+        onnx.load(models.FOLDER / SILERO_FILE), models.feeds_for(model, models.SILERO, {"input": frame})
     )
     for title, ours, theirs in (
         ("LSTM, 128 units", our_call("step", case, case.model)[0], onnxruntime_peer(*case.onnx_model()).call),

@@ -59,8 +59,13 @@ class LoneCell:
         return y, tape
 
     def unwind(
-        self, frames: Frames, tape: Array, dys: list[Array], dstate: Array, wants_dx: bool = True
+        self, frames: Frames, tape: Array, dys: list[Array], dstate: Array, wants_dx: bool = True, of_cell: bool = False
     ) -> tuple[Array, dict[str, Array]]:
-        """Return the gradients of x, if it is wanted, and of the weights. Update `dstate` in place."""
+        """Return the gradients of x, if it is wanted, and of the weights. Update `dstate` in place.
+
+        With `of_cell` the weights are the cell's own, and not the arrays that those were made from.
+        """
         pulled = recording.unwind(self.program, self.weights, [tape], dys, dstate, frames, wants_dx)
+        if of_cell:
+            return pulled.inputs[0], {name: pulled.constants[w] for name, w in self.cell.weights.items()}  # type: ignore[return-value]
         return pulled.inputs[0], recording.by_weight(self.program, self.weights, pulled.constants)  # type: ignore[return-value]

@@ -98,8 +98,9 @@ def gru_cell_bp(
     *dgates, dy = (state_copy(name, value, x.dtype, shape)[None] for name, value in incoming.items())
     _, tape = cell.record(frames, x, as_exact("h_last", h_last, x.dtype, shape).copy())
     dh = np.zeros(shape, x.dtype)
-    dx, d = cell.unwind(frames, tape, [dy, np.concatenate(dgates, axis=2)], dh)
-    return GRUCellGradients(dx[0], dh, *d.values())
+    dx, d = cell.unwind(frames, tape, [dy, np.concatenate(dgates, axis=2)], dh, of_cell=True)
+    dw, split = np.concatenate([d["w_x"], d["w_h"]]), 2 * units
+    return GRUCellGradients(dx[0], dh, dw[:, :split], dw[:, split:], d["bias"][:split], d["bias"][split:])
 
 
 def _read_gru(x: Any, state_name: str, h: Any, wx: Any, wh: Any, biases: Any) -> tuple[Array, Array, LoneCell, Frames]:
