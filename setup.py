@@ -32,6 +32,8 @@ if PLATFORM.endswith(("x86_64", "amd64", "universal2")):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
     INSTRUCTION_SETS["avx512vnni"] = [*INSTRUCTION_SETS["avx512"], "-mavx512vnni"]
+if PLATFORM == "linux-aarch64":
+    INSTRUCTION_SETS["dotprod"] = ["-march=armv8.2-a+dotprod"]
 if PLATFORM.endswith("universal2"):
     # One command compiles for both processors, so each flag must say which it is for.
     INSTRUCTION_SETS = {
@@ -129,7 +131,7 @@ kernel_builds = translated(
         kernel_build(f"{name}_{precision}", [*flags, *defines])
         for precision, defines in (("float32", []), ("float64", ["-DRS_DOUBLE"]))
         for name, flags in INSTRUCTION_SETS.items()
-        if (name, precision) != ("avx512vnni", "float64")  # VNNI serves integers only
+        if precision == "float32" or name not in ("avx512vnni", "dotprod")  # those two serve integers only
     ]
 )
 (library,) = translated([extension("rnnstream.engine.library", LIBRARY, ["-O2", *WITHOUT_PYTHON])])

@@ -18,7 +18,9 @@ from benchmarks.peers import agreeing
 from benchmarks.timing import Call, header, number, race, ratio, row
 from benchmarks.training import gradient_calls
 
-INTERFACES = ("step", "process", "run", "vjp", "ops", "pool", "load")
+INTERFACES = ("step", "process", "run", "vjp", "ops", "pool", "imported")
+# The headline cases are as users' models are, and are timed against all three peers.
+HEADLINE = ("step", "process", "run", "pool", "imported")
 OPS = {"LSTM": ("lstm_cell", "lstm_block", "lstm_layer", "lstm_layer_bp"), "SRU": ("sru_cell", "sru", "sru_bp")}
 OPS["GRU"] = ("gru_cell", "gru", "gru_bp", "gru_cell_bp")
 # Larger cases are drawn again, so that a sweep takes minutes.
@@ -28,7 +30,7 @@ MOST_SRU_STEPS, MOST_TORCH_ONLY_STEPS = 300, 3000
 quick_race = partial(race, rounds=3, turn=0.01)
 
 
-def draw(rng: np.random.Generator, interface: str) -> tuple[str, Case]:
+def draw(rng: np.random.Generator, interface: str, is_headline: bool) -> tuple[str, Case]:
     """Return the interface, or an op's name, and a case that it can take."""
 
     def size(most: int) -> int:
@@ -36,11 +38,14 @@ def draw(rng: np.random.Generator, interface: str) -> tuple[str, Case]:
 
     while True:
         cell = str(
-            rng.choice(list(OPS) if interface == "ops" else CELLS[:2] + CELLS[3:] if interface == "load" else CELLS)
+            rng.choice(list(OPS) if interface == "ops" else CELLS[:2] + CELLS[3:] if interface == "imported" else CELLS)
         )
         layout, dtype = str(rng.choice(["TNS", "NTS", "NST"])), "float64" if rng.random() < 0.2 else "float32"
         sizes = (size(10_000), size(512), size(1024), size(1024), int(rng.integers(1, 5)))
         case, name = Case(cell, *sizes, rng.random() < 0.3, rng.random() < 0.4, layout, dtype), interface
+        if is_headline:
+            cell = str(rng.choice(["LSTM", "GRU"]))
+            case = replace(case, cell=cell, hidden=round(16 * 32 ** rng.random()), dtype="float32")
         if cell == "SRU":
             case = replace(case, inputs=case.hidden, bidirectional=False)
         if interface in ("step", "process", "pool"):
@@ -51,7 +56,7 @@ def draw(rng: np.random.Generator, interface: str) -> tuple[str, Case]:
             case = replace(case, depth=1, bidirectional=False, ragged=case.ragged and "layer" in name, layout=layout)
         if interface in ("step", "pool") or "cell" in name:
             case = replace(case, steps=1, ragged=False)
-        if interface == "load":
+        if interface == "imported":
             case = replace(case, dtype="float32", ragged=False)
         frames, width = case.steps * case.batch, case.hidden * (1 + case.bidirectional)
         work = 4 * frames * case.depth * width * (case.hidden + max(case.inputs, width))
@@ -88,8 +93,8 @@ def measure(name: str, case: Case) -> dict[str, float]:
     if name not in INTERFACES:
         return time_op(name, case, quick_race)
     call, y = (
-        {"pool": pool_call, "load": loaded_call}[name](case)
-        if name in ("pool", "load")
+        {"pool": pool_call, "imported": loaded_call}[name](case)
+        if name in ("pool", "imported")
         else our_call(name, case, case.model)
     )
     calls = {"ours": call, **agreeing(case.peers(), y)}
@@ -100,17 +105,21 @@ def measure(name: str, case: Case) -> dict[str, float]:
 def main(seed: int, count: int) -> None:
     rng, results, groups = np.random.default_rng(seed), [], defaultdict(list)
     for index in range(count):
-        interface = INTERFACES[index % len(INTERFACES)]
-        name, case = draw(rng, interface)
+        is_headline = index % 2 == 0
+        interfaces = HEADLINE if is_headline else INTERFACES
+        name, case = draw(rng, interface := interfaces[index // 2 % len(interfaces)], is_headline)
         times = measure(name, case)
         ours, peer = times.pop("ours"), min(times, key=times.get)
         results.append((times[peer] / ours, name, case.cell, str(case), peer, number(times[peer]), number(ours)))
-        groups[case.dtype].append(results[-1][0])
-        groups[interface].append(results[-1][0])
+        for group in (
+            ("Headline: all", f"Headline: {interface}")
+            if is_headline
+            else (f"Other: {case.dtype}", f"Other: {interface}")
+        ):
+            groups[group].append(results[-1][0])
     header(f"Sweep of {count} cases from seed {seed}", "Group", "Cases", "Worst ratio", "Geometric mean")
-    for group in ("float32", "float64", *INTERFACES):
-        if ratios := groups[group]:
-            row(group, str(len(ratios)), ratio(min(ratios)), ratio(geometric_mean(ratios)))
+    for group, ratios in sorted(groups.items()):
+        row(group, str(len(ratios)), ratio(min(ratios)), ratio(geometric_mean(ratios)))
     header(
         "Its worst cases, microseconds",
         "Call",

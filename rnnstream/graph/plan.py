@@ -9,18 +9,17 @@ import numpy as np
 from rnnstream.common.arrays import FLOAT32, FLOAT64, Array
 from rnnstream.engine.core.records import Form, Kind, Role
 from rnnstream.engine.plan import Plan
-from rnnstream.graph import schedule
+from rnnstream.graph import moves, schedule
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.functions import Formula
 from rnnstream.graph.lengths import NoRuleError
 from rnnstream.graph.node import Node, Seeded, Stateful, View, whole
+from rnnstream.graph.stateless import Copy
 from rnnstream.graph.temporal import History, LastFrame, Recall, Remember
 from rnnstream.graph.weights import Table, evaluate
 
 DTYPES = {"float32": FLOAT32, "float64": FLOAT64, "int16": FLOAT32, "int8": FLOAT32}
 FORMS = {"float32": Form.PACKED, "float64": Form.PACKED, "int16": Form.INT16, "int8": Form.INT8}
-# Shorter runs of a copy are faster as single elements.
-SHORTEST_RUN = 4
 Spans = Mapping[Node, tuple[int, int]]
 
 
@@ -58,6 +57,7 @@ class PlanWriter:
 
     def __init__(self, graph: Graph, slots: list[int], spans: Spans, itemsize: int, collapsed: set[int]) -> None:
         self.graph, self.slots, self.spans, self.itemsize, self.collapsed = graph, slots, spans, itemsize, collapsed
+        self.shifts = moves.shifts_in_place(graph)
         self.tables: list[Table] = []
         self.errors: list[tuple[type[Exception], str]] = []
         self.words: list[float] = []
@@ -100,11 +100,7 @@ class PlanWriter:
 
     def copy(self, source: View, target: View, runs: Array, adds: bool = False) -> None:
         """A row of `runs` is a source, a target and a length."""
-        is_long = runs[:, 2] >= SHORTEST_RUN
-        short, lengths = runs[~is_long], runs[~is_long, 2]
-        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        singles = np.repeat(short[:, :2], lengths, axis=0) + within[:, None]
-        self.step(Kind.COPY, source, target, adds, self.integers(runs[is_long]), self.integers(singles))
+        self.step(Kind.COPY, source, target, adds, *map(self.integers, moves.split(runs, not adds)))
 
     def history(self, node: History) -> None:
         x, out = (node.out, node.x.value) if node.is_undone else (node.x.value, node.out)
@@ -120,7 +116,9 @@ class PlanWriter:
 
     def plan(self, state_size: int) -> list[float]:
         graph = self.graph
-        passes = schedule.split_into_passes(schedule.units_of(graph.nodes), self.collapsed)
+        last = {*self.shifts, *self.shifts.values()}
+        ordered = [sorted(unit, key=last.__contains__) for unit in schedule.units_of(graph.nodes)]
+        passes = schedule.split_into_passes(ordered, self.collapsed)
         sequences = {port.value: index for index, port in enumerate(graph.inputs + graph.outputs)}
         for units in passes.values() if len(passes) > 1 else ():
             nodes = [node for unit in units for node in unit]
@@ -160,7 +158,7 @@ class PlanWriter:
     def _values(self, units: list[schedule.Unit], sequences: dict[int, int]) -> None:
         spans, sizes, constants = schedule.lifetimes(units, set(sequences)), self.graph.sizes, self.graph.constants
         makers = {value: node for unit in units for node in unit for value in node.results}
-        memories = {node.out for node in makers.values() if isinstance(node, Recall)}
+        memories = {node.out for node in makers.values() if isinstance(node, Recall) or node in self.shifts}
         stored = [value for value in spans if value not in constants and value not in memories]
         places = schedule.place_values(spans, {v: -(-self.slots[v] * sizes[v] * self.itemsize // 64) for v in stored})
         self.numbers = {value: number for number, value in enumerate(spans)}
@@ -204,10 +202,18 @@ class PlanWriter:
         self.step(Kind.LOOP)
         count, start = self.count, self._begin_list()
         for node in nodes:
-            node.write(self)
+            if isinstance(node, Copy) and node in self.shifts:
+                self._shift(node, self.shifts[node].memory)
+            else:
+                node.write(self)
         self.words[start], self.count = self.count, count
         recalls = {node.out: node for node in nodes if isinstance(node, Recall)}
         self.write(len(recalls))
         for node in nodes:
             if isinstance(node, Remember):
-                self.write(Number(node.memory.value), node.update, node.live, self.state_of(recalls[node.memory.value]))
+                update = node.memory if node in self.shifts.values() else node.update
+                self.write(Number(node.memory.value), update, node.live, self.state_of(recalls[node.memory.value]))
+
+    def _shift(self, node: Copy, memory: View) -> None:
+        for source, runs in sorted(node.by_source(), key=lambda part: part[0].value != memory.value):
+            self.copy(source, memory, runs[runs[:, 0] != runs[:, 1]] if source.value == memory.value else runs)

@@ -87,6 +87,8 @@ cdef void apply(
         apply_simple(Function.SIGMOID, formula, a, b, b_varies, out, count, width)
     elif formula.function == Function.TANH:
         apply_simple(Function.TANH, formula, a, b, b_varies, out, count, width)
+    elif formula.function == Function.SILU:
+        apply_simple(Function.SILU, formula, a, b, b_varies, out, count, width)
     elif formula.function == Function.EXP:
         apply_simple(Function.EXP, formula, a, b, b_varies, out, count, width)
     else:
@@ -111,6 +113,46 @@ cdef inline vec accumulate(Reduction reduction, vec total, vec v) noexcept nogil
     return muladd(v, v, total) if reduction == Reduction.SUM_SQUARES else total + v
 
 
+cdef inline vec fold_row(
+    const Reduction reduction, const real* x, const real* weights, Py_ssize_t terms
+) noexcept nogil:
+    """To one vector."""
+    cdef Py_ssize_t term, n = <size_t>terms % LANES, whole = terms - n
+    cdef vec neutral = splat(-INFINITY if reduction == Reduction.LARGEST else 0), total = neutral, v
+    for term from 0 <= term < whole by LANES:
+        v = load(x + term)
+        total = muladd(v, load(weights + term), total) if weights else accumulate(reduction, total, v)
+    if not n:
+        return total
+    v = load_part(x + whole, n)
+    if weights:
+        return muladd(v, load_part(weights + whole, n), total)
+    return accumulate(reduction, total, pick(first_lanes(n), v, neutral))
+
+
+cdef inline void fold_rows(
+    const Reduction reduction, Rows a, const real* weights, real scale, Rows out, Py_ssize_t count, Py_ssize_t terms
+) noexcept nogil:
+    """Each to one number. A vector's worth of rows share their steps across the lanes, in the order of `across`."""
+    cdef Py_ssize_t row = 0
+    cdef bint largest = reduction == Reduction.LARGEST
+    cdef vec totals[LANES]
+    cdef vec own, other
+    cdef int level, i
+    while out.stride == sizeof(real) and row + LANES <= count:
+        for i in range(LANES):
+            totals[i] = fold_row(reduction, row_of(a, row + i), weights, terms)
+        for level in range(4):
+            for i in range(LANES >> (level + 1)):
+                own = pick(lanes_with(1 << level), totals[2 * i + 1], totals[2 * i])
+                other = swap_lanes(pick(lanes_with(1 << level), totals[2 * i], totals[2 * i + 1]), 1 << level)
+                totals[i] = larger(own, other) if largest else own + other
+        store(row_of(out, row), totals[0] * splat(scale))
+        row += LANES
+    for row in range(row, count):
+        row_of(out, row)[0] = across(fold_row(reduction, row_of(a, row), weights, terms), largest) * scale
+
+
 cdef void reduce(
     Reduction reduction, Rows a, const char* weights, double scale, Rows out,
     Py_ssize_t count, Py_ssize_t terms, Py_ssize_t width
@@ -123,18 +165,16 @@ cdef void reduce(
     cdef bint largest = reduction == Reduction.LARGEST
     cdef vec v, total, neutral = splat(-INFINITY if largest else 0)
     cdef const real* source
+    if width == 1:
+        if weights:
+            fold_rows(Reduction.SUM, a, <const real*>weights, scale, out, count, terms)
+        elif largest:
+            fold_rows(Reduction.LARGEST, a, NULL, scale, out, count, terms)
+        else:
+            fold_rows(reduction, a, NULL, scale, out, count, terms)
+        return
     for row in range(count):
         source = row_of(a, row)
-        if width == 1:
-            total = neutral
-            for term from 0 <= term < terms by LANES:
-                n = min(terms - term, <Py_ssize_t>LANES)
-                if weights:
-                    total = muladd(get(source + term, n), get(<const real*>weights + term, n), total)
-                else:
-                    total = accumulate(reduction, total, pick(first_lanes(n), get(source + term, n), neutral))
-            row_of(out, row)[0] = across(total, largest) * <real>scale
-            continue
         for j from 0 <= j < width by LANES:
             n, total = width - j, neutral
             for term in range(terms):
@@ -202,16 +242,30 @@ cdef void blend_rows(const char* shares, Rows rows, Py_ssize_t count, char* out,
 cdef inline void move_frame(const Moves* moves, const real* origin, real* result, const bint adds) noexcept nogil:
     cdef Py_ssize_t i, j, length
     cdef const int32_t* move
-    cdef vec v
-    for i in range(moves.n_runs):
-        move = moves.runs + 3 * i
-        length = move[2]
-        for j from 0 <= j < length by LANES:
-            v = get(origin + move[0] + j, length - j)
-            put(result + move[1] + j, v + get(result + move[1] + j, length - j) if adds else v, length - j)
+    if not adds and moves.length:
+        for i in range(moves.n_runs):
+            copy_run(origin + moves.runs[3 * i], result + moves.runs[3 * i + 1], moves.length)
+    else:
+        for i in range(moves.n_runs):
+            move = moves.runs + 3 * i
+            length = move[2]
+            if not adds:
+                copy_run(origin + move[0], result + move[1], length)
+                continue
+            for j from 0 <= j < length by LANES:
+                put(
+                    result + move[1] + j,
+                    get(origin + move[0] + j, length - j) + get(result + move[1] + j, length - j), length - j,
+                )
     for i in range(moves.n_singles):
         move = moves.singles + 2 * i
         result[move[1]] = result[move[1]] + origin[move[0]] if adds else origin[move[0]]
+    for i in range(moves.n_turns):
+        move = moves.turns + 6 * i
+        transpose_rows(
+            rows_at(<const char*>(origin + move[0]), move[2] * sizeof(real)),
+            rows_at(<const char*>(result + move[1]), move[3] * sizeof(real)), move[4], move[5],
+        )
 
 
 cdef void rearrange(const Moves* moves, Rows source, Rows target, Py_ssize_t count) noexcept nogil:

@@ -6,7 +6,7 @@ from libc.stdint cimport int8_t, int16_t, int32_t
 
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows,
-    from_row, rows_at
+    SmallSweep, from_row, rows_at
 )
 
 include "vectors.pxi"
@@ -19,6 +19,7 @@ include "cells/lstm.pxi"
 include "cells/gru.pxi"
 include "cells/sru.pxi"
 include "cells/rnn.pxi"
+include "cells/small.pxi"
 
 
 cdef public void fill_table(void* table) noexcept nogil:
@@ -26,6 +27,7 @@ cdef public void fill_table(void* table) noexcept nogil:
         itemsize=sizeof(real), lanes=LANES, panel=PANEL * LANES, byte_offset=BYTE_OFFSET,
         pack=pack, product=product, multiply_adds=multiply_adds, blend_rows=blend_rows,
         apply=apply, chain=chain, reduce=reduce, copy=copy, transpose=transpose_rows, rearrange=rearrange,
+        small_size=small_size, pack_small=pack_small, sweep_small=sweep_small,
         lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,
         lstm_backward=lstm_backward, gru_backward=gru_backward, gru_reset_backward=gru_reset_backward,
         sru_backward=sru_backward, rnn_backward=rnn_backward,

@@ -3,12 +3,19 @@
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
+#define HAS_DOTPROD 0
 #define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature))
 enum { FLUSH_SUBNORMALS = 0x8040 };
 static inline uint64_t float_mode(void) { return _mm_getcsr(); }
 static inline void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 #elif defined(__aarch64__)
 #define HAS(feature) 0
+#if defined(__linux__)
+#include <sys/auxv.h>
+#define HAS_DOTPROD (getauxval(AT_HWCAP) & 1 << 20)
+#else
+#define HAS_DOTPROD 0 /* Apple's compiler puts it in the baseline */
+#endif
 enum { FLUSH_SUBNORMALS = 1 << 24 };
 static inline uint64_t float_mode(void) { uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); return mode; }
 static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
@@ -19,6 +26,7 @@ static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %
 static inline int has_avx2(void) { return HAS("avx2") && HAS("fma"); }
 static inline int has_avx512(void) { return HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"); }
 static inline int has_vnni(void) { return has_avx512() && HAS("avx512vnni"); }
+static inline int has_dotprod(void) { return HAS_DOTPROD != 0; }
 static inline void fetch_line(const void *p) { __builtin_prefetch(p); }
 static inline int try_claim(int *flag) { return !__atomic_exchange_n(flag, 1, __ATOMIC_ACQUIRE); }
 static inline void release(int *flag) { __atomic_store_n(flag, 0, __ATOMIC_RELEASE); }

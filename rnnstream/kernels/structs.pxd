@@ -105,7 +105,9 @@ cdef struct Moves:
     # A fixed rearrangement of one frame, in elements.
     const int32_t* runs  # (n_runs, 3): source, target, length
     const int32_t* singles  # (n_singles, 2): source, target
-    Py_ssize_t n_runs, n_singles
+    const int32_t* turns  # (n_turns, 6): matrices to transpose: source, target, the stride of each, rows, columns
+    Py_ssize_t n_runs, n_singles, n_turns
+    Py_ssize_t length  # of every run, or 0 if they differ
     bint adds  # to the target
 
 
@@ -131,6 +133,14 @@ cdef struct Batch:
     Rows y  # out
     Rows tape  # out, optional: what the backward update needs, besides the previous state
     Rows gates  # out, optional: the activated gates
+
+
+cdef struct SmallSweep:
+    # The rows of one small cell, for some steps.
+    const char* w  # from `pack_small`
+    Py_ssize_t rows, steps
+    Rows p, state, y  # as in a Batch, at the first step
+    Py_ssize_t next_p, next_y  # bytes to the step after
 
 
 cdef struct BackwardBatch:
@@ -169,6 +179,9 @@ cdef struct Kernels:
     void (*transpose)(Rows source, Rows target, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil
     void (*blend_rows)(const char* shares, Rows rows, Py_ssize_t count, char* out, Py_ssize_t width) noexcept nogil
     void (*rearrange)(const Moves* moves, Rows source, Rows target, Py_ssize_t count) noexcept nogil
+    Py_ssize_t (*small_size)(const Gates* cell, int gates) noexcept nogil
+    void (*pack_small)(const Gates* cell, int gates, const Packed* w, char* target) noexcept nogil
+    void (*sweep_small)(const Gates* cell, int gates, const SmallSweep* sweep) noexcept nogil
     Update lstm, gru_reset, gru, sru, rnn
     BackwardUpdate lstm_backward, gru_backward, gru_reset_backward, sru_backward, rnn_backward
 

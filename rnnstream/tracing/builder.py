@@ -30,6 +30,16 @@ def spacing(addresses: Array, may_repeat: bool = False) -> View | None:
     return View(first >> VALUE_SHIFT, first & OFFSET, rows, stride, width, bool(step))
 
 
+def window_shift(addresses: Array) -> int:
+    """By how much each row moves on from the last, if they are overlapping windows on one line. Else 0."""
+    rows, width = addresses.shape
+    if rows < 2:
+        return 0
+    # The end of the first row is least likely to be padding, which stands in many places.
+    shifts = width - 1 - np.flatnonzero(addresses[1, :-1] == addresses[0, -1])
+    return next((int(n) for n in shifts[:1] if np.array_equal(addresses[1:, :-n], addresses[:-1, n:])), 0)
+
+
 class Builder:
     """`aliases` give other addresses for the elements of some traced values."""
 
@@ -77,6 +87,9 @@ class Builder:
         view = spacing(addresses, may_repeat)
         if view and not self.is_constant[view.value]:
             return View(int(self.values[view.value]), *view[1:])
+        if not may_repeat and (shift := window_shift(addresses)):
+            line = self.view(np.concatenate([addresses[0], addresses[1:, -shift:].ravel()])[None])
+            return line._replace(rows=rows, stride=shift, width=width)
         key = addresses.tobytes()
         if key not in self.copies:
             resolved = self.resolve(addresses)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rnnstream.common.arrays import FLOAT32
-from rnnstream.graph.plan import SHORTEST_RUN
+from rnnstream.graph.moves import SHORTEST_RUN
 from rnnstream.graph.stateless import Reduce
 from rnnstream.graph.weights import Constant
 from rnnstream.tracing import along_time, fourier, layout, reductions, sizes

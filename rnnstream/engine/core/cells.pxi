@@ -4,12 +4,14 @@ cdef struct Cell:
     CellKind kind
     const Kernels* kernels
     Gates gates
+    int n_gates
     # Sizes count the elements of one row.
     Py_ssize_t input_size, output_size, state_size, product_size, tape_size, gates_size, dp_size
     Py_ssize_t itemsize, spare_size  # bytes
     Matrix w_x, w_h
     Matrix w_x_rest  # where the input weights come as two matrices, side by side
     Matrix w_last  # an LSTM's projection, or the part of a GRU's w_h for its candidate, where that goes apart
+    char* w_small  # optional: w_h again, for `sweep_small`
 
 
 cdef inline bint has_shape(const Matrix* matrix, Py_ssize_t inputs, Py_ssize_t outputs, bint backward) noexcept nogil:
@@ -62,12 +64,22 @@ cdef double read_cell(Reader* r, Step* step, Cell* cell, bint backward) noexcept
         gates.output.function == Function.TANH
         and not (gates.peepholes[0] or gates.gate_clip or gates.cell_clip or gates.forget_bias or gates.coupled)
     )
-    cell.product_size, cell.state_size = products, outputs + units * is_lstm
+    cell.n_gates, cell.product_size, cell.state_size = n_gates, products, outputs + units * is_lstm
     cell.tape_size = units if cell.kind == CellKind.RNN else 4 * units
     cell.gates_size = 6 * units if is_lstm else products if is_gru else units
     cell.dp_size = 6 * units + outputs if gates.projected else products + units * (is_gru or gates.peepholes[0] != NULL)
     cell.spare_size = (products + units + 32) // 16 * 16 * r.itemsize
     return <double>(cell.input_size + outputs * (not is_sru)) * products + <double>gates.projected * units * outputs
+
+
+cdef void hold_small(Reader* r, Cell* cell) noexcept nogil:
+    cdef const Matrix* w_h = &cell.w_h
+    if r.problem or not w_h.packed.data or w_h.packed.scales or w_h.bias.data or cell.w_last.width:
+        return
+    cdef Py_ssize_t size = cell.kernels.small_size(&cell.gates, cell.n_gates)
+    cell.w_small = <char*>allocate_zeros(r, size) if size else NULL
+    if cell.w_small:
+        cell.kernels.pack_small(&cell.gates, cell.n_gates, &w_h.packed, cell.w_small)
 
 
 cdef inline void project(const Cell* cell, Rows x, Py_ssize_t count, Rows p, const Workspace* work) noexcept nogil:

@@ -13,7 +13,7 @@ from rnnstream.engine.core.structs cimport (
 )
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, FLUSH_SUBNORMALS, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed,
-    Reduction, Rows, fetch_line, float_mode, from_byte, from_row, no_rows, publish, release,
+    Reduction, Rows, SmallSweep, fetch_line, float_mode, from_byte, from_row, no_rows, publish, release,
     rows_at, set_float_mode, try_claim
 )
 

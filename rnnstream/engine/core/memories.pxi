@@ -243,6 +243,8 @@ cdef struct Loop:
 cdef inline void remember(const Loop* s, const Memory* memory, Chunk* chunk) noexcept nogil:
     cdef Py_ssize_t row, size = memory.update.width
     cdef Rows state = from_byte(chunk.state, memory.state), update = frames_of(chunk, memory.update)
+    if update.data == state.data:
+        return
     if memory.live.value < 0:
         s.step.kernels.copy(update, state, chunk.rows, size)
         return

@@ -2,6 +2,7 @@
 
 cdef enum:
     STEP_COST = 3000  # a step's latency however small the cell, in multiply-adds
+    SMALL_STEPS = 256  # of a small cell, between looks for Ctrl-C
 
 
 cdef enum:
@@ -102,9 +103,32 @@ cdef void take_step(const Recurrence* s, const Sweep* sweep, const Workspace* wo
         s.cell.kernels.copy(sweep.state, sweep.at[STATES], sweep.rows, s.cell.state_size)
 
 
+cdef inline bint suits_small(const Cell* cell, Py_ssize_t rows, Py_ssize_t steps) noexcept nogil:
+    """Past one vector of units, its padding pays only where each step waits for the last."""
+    cdef Py_ssize_t lanes = cell.kernels.lanes
+    return cell.w_small and (cell.gates.width <= lanes or (steps > 1 and rows * cell.gates.width <= 4 * lanes))
+
+
+cdef void run_small(const Cell* cell, const Sweep* sweep, double cost, Watch* watch) noexcept nogil:
+    cdef SmallSweep part = SmallSweep(
+        cell.w_small, sweep.rows, 0, sweep.at[PRODUCTS], sweep.state, sweep.at[Y], sweep.next[PRODUCTS], sweep.next[Y]
+    )
+    cdef Py_ssize_t left = sweep.steps
+    while left:
+        part.steps = min(left, <Py_ssize_t>SMALL_STEPS)
+        if interrupted(watch, cost * part.steps):
+            return
+        cell.kernels.sweep_small(&cell.gates, cell.n_gates, &part)
+        part.p.data, part.y.data = part.p.data + part.steps * part.next_p, part.y.data + part.steps * part.next_y
+        left -= part.steps
+
+
 cdef void run_sweep(const Recurrence* s, Sweep* sweep, Workspace* work) noexcept nogil:
     cdef int index
     cdef double cost = s.step.cost / (s.lanes * s.length) * sweep.rows if work.watch else 0
+    if suits_small(&s.cell, sweep.rows, sweep.steps):
+        run_small(&s.cell, sweep, cost, work.watch)
+        return
     for _ in range(sweep.steps):
         if interrupted(work.watch, cost):
             return
@@ -211,6 +235,7 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
     cdef Grid grids[N_OPERANDS]
     cdef Rows frames
     cdef Batch batch
+    cdef SmallSweep small
     cdef int index
     work.spare += slots * rows * s.p_stride
     if s.is_bare and slots == chunk.rows and rows == 1 and s.final.value < 0 and not chunk.relay:
@@ -218,6 +243,11 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
             slots, frames_of(chunk, s.operands[X]), rows_at(chunk.work.spare, s.p_stride), no_rows(),
             from_byte(chunk.state, s.state), frames_of(chunk, s.operands[Y]), no_rows(), no_rows(),
         )
+        if suits_small(&s.cell, slots, 1):
+            small = SmallSweep(s.cell.w_small, slots, 1, batch.p, batch.state, batch.y, 0, 0)
+            project(&s.cell, batch.x, slots, batch.p, &work)
+            s.cell.kernels.sweep_small(&s.cell.gates, s.cell.n_gates, &small)
+            return
         # One step, which starts with the weights that the last one ended in: they are still in cache.
         if work.walk & BACKWARDS:
             recall(&s.cell, &batch, &work)
@@ -274,6 +304,8 @@ cdef Step* read_recurrence(Reader* r) noexcept nogil:
     s.is_bare = max(
         s.operands[LIVE].value, s.operands[STATES].value, s.operands[GATES].value, s.operands[TAPE].value
     ) < 0
+    if s.is_bare and not s.backward:
+        hold_small(r, &s.cell)
     s.p_stride = 0 if s.backward else (cell.product_size + 15) // 16 * 16 * r.itemsize
     s.step.spare_size = <double>rows * s.p_stride + <double>s.lanes * cell.spare_size
     return &s.step

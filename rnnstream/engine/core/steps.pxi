@@ -274,21 +274,37 @@ cdef void check_move(Reader* r, const Copy* s, const int32_t* move, Py_ssize_t l
     require(r, min(move[0], move[1]) >= 0 and length >= 0 and is_inside, "a copy goes too far")
 
 
+cdef void check_turn(Reader* r, const Copy* s, const int32_t* turn) noexcept nogil:
+    cdef double rows = turn[4], columns = turn[5]
+    cdef bint is_inside = turn[0] + (rows - 1) * turn[2] + columns <= s.source.width
+    is_inside &= turn[1] + (columns - 1) * turn[3] + rows <= s.out.width and rows <= turn[3]
+    require(r, min(turn[0], turn[1], turn[2]) >= 0 and min(rows, columns) > 0 and is_inside, "a copy goes too far")
+
+
 cdef Step* read_copy(Reader* r) noexcept nogil:
-    """Moves elements of one value into another, or adds them: the two values, whether it adds, runs and singles."""
+    """Moves elements of one value into another, or adds them: the two values, whether it adds, and the Moves."""
     cdef Copy* s = <Copy*>new_step(r, sizeof(Copy), run_copy)
     s.source = read_operand(r, INPUT)
     s.out = read_operand(r, OUTPUT)
     cdef bint adds = read_flag(r)
     cdef Table runs = read_integers(r, 3)
     cdef Table singles = read_integers(r, 2)
-    cdef Py_ssize_t i
-    s.moves = Moves(<const int32_t*>runs.data, <const int32_t*>singles.data, runs.rows, singles.rows, adds)
+    cdef Table turns = read_integers(r, 6)
+    cdef Py_ssize_t i, length
+    s.moves = Moves(
+        <const int32_t*>runs.data, <const int32_t*>singles.data, <const int32_t*>turns.data, runs.rows, singles.rows,
+        turns.rows, 0, adds,
+    )
+    s.step.cost = 64 * runs.rows + 16 * singles.rows
     for i in range(runs.rows):
-        check_move(r, s, s.moves.runs + 3 * i, s.moves.runs[3 * i + 2])
+        length = s.moves.runs[3 * i + 2]
+        check_move(r, s, s.moves.runs + 3 * i, length)
+        s.moves.length = length if i == 0 or length == s.moves.length else 0
     for i in range(singles.rows):
         check_move(r, s, s.moves.singles + 2 * i, 1)
-    s.step.cost = 64 * runs.rows + 16 * singles.rows
+    for i in range(turns.rows):
+        check_turn(r, s, s.moves.turns + 6 * i)
+        s.step.cost += 8.0 * s.moves.turns[6 * i + 4] * s.moves.turns[6 * i + 5]
     return &s.step
 
 
