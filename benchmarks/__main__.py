@@ -11,6 +11,7 @@ from benchmarks.timing import peak, race
 SECTIONS = {
     "layers": ("layers", ()),
     "odd": ("layers", (True,)),
+    "small": ("small", ()),
     "models": ("models", ()),
     "modules": ("modules", ()),
     "audio": ("audio", ()),

@@ -10,7 +10,15 @@ import onnx
 from onnx import helper, numpy_helper
 
 import rnnstream as rs
-from benchmarks.peers import ONNX_PEERS, Peer, agreeing, onnxruntime_session, quantised
+from benchmarks.peers import (
+    ONNX_PEERS,
+    Peer,
+    agreeing,
+    onnxruntime_session,
+    openvino_default_precision,
+    openvino_peer,
+    quantised,
+)
 from benchmarks.timing import Call, header, number, race, ratio, row
 
 FOLDER = Path(os.environ.get("RNNSTREAM_MODELS", Path(__file__).parents[2] / "shared" / "models"))
@@ -18,8 +26,8 @@ SILERO = {"constants": {"sr": 16000}, "shapes": {"input": (1, 576)}}
 
 
 DECODED = {"emb": 1, "e3": 2, "e2": 2, "e1": 2, "e0": 2}
-# The files of each model, with the arguments of load.
 ROUNDED = ("int16", "int8")
+# The files of each model, with the arguments of load.
 PUBLISHED = {
     "Silero VAD": {"silero-vad/silero_vad_16k_op15.onnx": SILERO},
     "FireRedVAD": {"fireredvad/fireredvad_stream_vad_with_cache.onnx": {"time_axis": 1}},
@@ -41,7 +49,7 @@ def silero(precision: str = "float32") -> rs.Model:
     return rs.load(FOLDER / "silero-vad/silero_vad.onnx", **SILERO, dtype=precision)
 
 
-def speech_frames(file: str) -> np.ndarray:
+def speech_frames(file: str) -> np.ndarray | dict[str, np.ndarray]:
     """Real input for a model's first file, as (steps, *frame)."""
     if file.startswith(("silero", "nsnet2")):
         frames = np.load(FOLDER / file.split("/")[0] / "golden.npz")["input"]
@@ -52,6 +60,12 @@ def speech_frames(file: str) -> np.ndarray:
     spectra = np.fft.rfft(blocks[::2] * np.hanning(513)[:-1] ** 0.5)
     if file.startswith("firered"):
         return (np.log(abs(spectra[:, None, :240]).reshape(-1, 1, 80, 3).sum(-1) + 1e-3) / 2 + 1).astype("f")
+    if file.startswith("deepfilternet3"):
+        # Like its own features: 32 bands in decibels about their mean, and 96 bins of about unit size.
+        bands = 10 * np.log10((abs(spectra[:, :256]) ** 2).reshape(-1, 1, 1, 32, 8).mean(-1) + 1e-10)
+        bins = spectra[:, :96] / np.sqrt(abs(spectra[:, :96]).mean(0))
+        parts = np.stack([bins.real, bins.imag], 1)[:, None]
+        return {"feat_erb": ((bands - bands.mean(0)) / 40).astype("f"), "feat_spec": parts.astype("f")}
     return np.stack([spectra.real, spectra.imag], -1)[:, None, :, None].astype("f")
 
 
@@ -81,28 +95,33 @@ def one_frame_calls(files: dict[str, dict], rounded: bool = False) -> dict[str, 
         frames = {name: rng.uniform(0, 0.5, shape).astype("f") for name, shape in model.inputs.items()}
         (call, y), feeds = stepper(model, frames), feeds_for(model, arguments, frames)
         stages.append({"ours": call, **agreeing({name: make(proto, feeds) for name, make in ONNX_PEERS.items()}, y)})
+        stages[-1]["default"] = openvino_peer(proto, feeds, openvino_default_precision()).call
         if rounded:
             stages[-1] |= {name: stepper(model.with_precision(name), frames)[0] for name in ROUNDED}
-            stages[-1]["ORT int8"] = ONNX_PEERS["ORT"](quantised(proto), feeds).call
     return {name: in_turn([stage[name] for stage in stages]) for name in stages[0]}
 
 
 def rounding_errors(files: dict[str, dict]) -> list[float]:
-    """The worst error of our int16, our int8, and of ONNX Runtime's int8 over real speech, on the first stage."""
+    """The worst error of our int16, our int8, and of ONNX Runtime's int8, on the first stage.
+
+    Each is a share of the largest output, over a stream of speech.
+    """
     file, arguments = next(iter(files.items()))
-    model, frames = rs.load(FOLDER / file, **arguments), speech_frames(file)
-    exact, session = model.stream().process(frames), onnxruntime_session(quantised(onnx.load(FOLDER / file)))
-    (port,) = model.inputs
+    model, proto = rs.load(FOLDER / file, **arguments), onnx.load(FOLDER / file)
+    frames, session = speech_frames(file), onnxruntime_session(quantised(proto))
+    frames = frames if isinstance(frames, dict) else dict.fromkeys(model.inputs, frames)
+    exact, *ours = (model.with_precision(name).stream().process(frames) for name in ("float32", *ROUNDED))
+    exact, *ours = (next(iter(y.values())) if isinstance(y, dict) else y for y in (exact, *ours))
     if "state_outputs" not in model.metadata:
-        theirs = session.run(None, {port: frames.swapaxes(0, 1)})[0]
+        axis = arguments["time_axis"]
+        theirs = np.moveaxis(session.run(None, {k: np.moveaxis(x, 0, axis) for k, x in frames.items()})[0], axis, 0)
     else:
         theirs, state, names = [], {}, [port.name for port in session.get_outputs()]
-        for frame in frames:
-            results = session.run(None, feeds_for(model, arguments, {port: frame}) | state)
+        for t in range(len(exact)):
+            results = session.run(None, feeds_for(model, arguments, {k: x[t] for k, x in frames.items()}) | state)
             state = {source: results[names.index(target)] for source, target in model.metadata["state_outputs"].items()}
             theirs.append(results[0])
-    ours = [model.with_precision(name).stream().process(frames) for name in ROUNDED]
-    return [abs(np.reshape(y, exact.shape) - exact).max() for y in (*ours, theirs)]
+    return [abs(np.reshape(y, exact.shape) - exact).max() / abs(exact).max() for y in (*ours, theirs)]
 
 
 def silero_as_sequence() -> onnx.ModelProto:
@@ -151,11 +170,12 @@ def silero_batch_peers(frames: np.ndarray) -> dict[str, Peer]:
 
 def speed_row(title: str, times: dict[str, float]) -> None:
     best = min(times[name] for name in ONNX_PEERS)
-    row(title, *(number(times[name]) for name in (*ONNX_PEERS, "ours")), ratio(best / times["ours"]))
+    row(title, *(number(times.get(name)) for name in (*ONNX_PEERS, "default", "ours")), ratio(best / times["ours"]))
 
 
 def main() -> None:
-    header("Whole models, microseconds", "Model", *ONNX_PEERS, "rnnstream", "Ratio")
+    default = f"OpenVINO's default ({openvino_default_precision()})"
+    header("Whole models, microseconds", "Model", *ONNX_PEERS, default, "rnnstream", "Ratio")
     for name, files in PUBLISHED.items():
         speed_row(f"{name}, one frame", race(one_frame_calls(files)))
     frames, stream = np.resize(speech_frames("silero-vad"), (512, 576)), silero().stream()
@@ -171,23 +191,12 @@ def main() -> None:
         ", ".join(f"{k} {v:,.0f}" for k, v in capacity.items()).replace("ours", "rnnstream"),
     )
 
-    header(
-        "Rounded weights: microseconds for one frame, and worst error on real speech",
-        "Model",
-        "float32",
-        "int16",
-        "Error",
-        "int8",
-        "Error",
-        "ORT int8",
-        "Error",
-    )
-    for name in ("Silero VAD", "DTLN", "NSNet2", "GTCRN"):
-        times, errors = race(one_frame_calls(PUBLISHED[name], True)), rounding_errors(PUBLISHED[name])
-        pairs = [
-            (number(times[kind]), f"{error:.0e}") for kind, error in zip((*ROUNDED, "ORT int8"), errors, strict=True)
-        ]
-        row(name, number(times["ours"]), *(cell for pair in pairs for cell in pair))
+    title = "Rounded weights: one frame's gain over float32, and the worst error as a share of the largest output"
+    header(title, "Model", "int16", "Error", "int8", "Error", "Error of ORT's int8")
+    for name, files in PUBLISHED.items():
+        calls, errors = one_frame_calls(files, True), [f"{error:.0e}" for error in rounding_errors(files)]
+        exact, *gains = race({kind: calls[kind] for kind in ("ours", *ROUNDED)}).values()
+        row(name, ratio(exact / gains[0]), errors[0], ratio(exact / gains[1]), *errors[1:])
 
     header("Loading, milliseconds", "Model", "From ONNX", "From our file", "ORT")
     with tempfile.TemporaryDirectory() as folder:

@@ -41,8 +41,8 @@ def quantised(model: onnx.ModelProto) -> onnx.ModelProto:
         return onnx.load(f"{folder}/int8.onnx")
 
 
-def onnxruntime_peer(model: onnx.ModelProto, feeds: Feeds) -> Peer:
-    session = onnxruntime_session(model)
+def onnxruntime_peer(model: onnx.ModelProto, feeds: Feeds, threads: int = 1) -> Peer:
+    session = onnxruntime_session(model, threads)
     outputs = session.run(None, dict(feeds))
     binding = session.io_binding()
     for name, array in feeds.items():
@@ -52,11 +52,16 @@ def onnxruntime_peer(model: onnx.ModelProto, feeds: Feeds) -> Peer:
     return Peer(lambda alive=outputs: session.run_with_iobinding(binding), outputs[0].copy())
 
 
-def openvino_peer(model: onnx.ModelProto, feeds: Feeds) -> Peer:
+def openvino_default_precision() -> str:
+    """It is bfloat16 where the processor has that. The other peers keep to float32."""
+    return ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+
+
+def openvino_peer(model: onnx.ModelProto, feeds: Feeds, precision: str = "f32") -> Peer:
     core = ov.Core()
     network = core.read_model(model.SerializeToString())
     network.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": precision, "ENABLE_CPU_PINNING": False}
     request = core.compile_model(network, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings}).create_infer_request()
     first_output = request.infer(dict(feeds))[0]
     # The inputs stay set, so nothing is copied in or out.

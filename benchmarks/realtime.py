@@ -15,8 +15,8 @@ import onnx
 import rnnstream as rs
 from benchmarks import models
 from benchmarks.cases import Case
-from benchmarks.layers import ROWS, our_call
-from benchmarks.peers import onnxruntime_peer, quantised
+from benchmarks.layers import ROWS, Row, our_call
+from benchmarks.peers import agreeing, onnxruntime_peer, quantised
 from benchmarks.timing import header, number, race, ratio, row
 from rnnstream.cli.bench import latencies
 
@@ -50,6 +50,23 @@ def two_threads() -> None:
     row("20 calls of `process` from Python threads", number(one), number(two), ratio(one / two, 1.7))
 
 
+def one_long_sequence() -> None:
+    header("One long sequence, microseconds", "Model", "ORT, two threads", "One", "Two", "Ratio to ORT", "To our one")
+    nsnet = models.FOLDER / "nsnet2/nsnet2-20ms-baseline.onnx"
+    x, frames = np.resize(models.speech_frames("nsnet2"), (1, 1000, 161)), models.speech_frames("silero-vad")
+    frames = np.resize(frames, (2000, 576))
+    for title, model, ours, proto, feeds in (
+        ("NSNet2, 1,000 frames", rs.load(nsnet, time_axis=1), x, onnx.load(nsnet), x),
+        ("Silero VAD, 2,000 frames", models.silero(), frames[:, None], models.silero_as_sequence(), frames),
+    ):
+        calls = agreeing({"ORT": onnxruntime_peer(proto, {"input": feeds}, 2)}, model.run(ours).y)
+        # Its threads spin on after a call, so it takes no turns with ours.
+        theirs = race(calls)["ORT"]
+        del calls
+        one, two = race({n: partial(model.run, ours, threads=n) for n in (1, 2)}).values()
+        row(title, *map(number, (theirs, one, two)), ratio(theirs / two), ratio(one / two))
+
+
 def tail_latency() -> None:
     header("Latency of one step, microseconds", "Model", "Runtime", "p50", "p99", "p99.9")
     case, model, frame = Case("LSTM", 1, 1, 128, 128), models.silero(), models.speech_frames("silero-vad")[40]
@@ -74,7 +91,7 @@ def against_int8() -> None:
         "Error",
         "Ratio",
     )
-    for spec in (ROWS[3], ROWS[9]):
+    for spec in (*(Row("step", (1, 1, n, n)) for n in (400, 512, 1024)), ROWS[9]):
         case = spec.case("LSTM")
         (proto, feeds), exact = case.onnx_model(), our_call(spec.interface, case, case.model)[1]
         (call, y), peer = (
@@ -168,6 +185,7 @@ def first_output_seconds() -> dict[str, float]:
 
 def main() -> None:
     two_threads()
+    one_long_sequence()
     tail_latency()
     against_int8()
     header("Cost at rest, and memory", "Measure", "Result", "Goal")

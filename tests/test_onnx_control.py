@@ -104,7 +104,7 @@ def test_a_scripted_loop_that_appends_to_a_list(tmp_path):
             return torch.stack(ys)
 
     with warnings.catch_warnings(action="ignore"):
-        module, names = torch.jit.script(Looping()), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
+        module, names = torch.jit._script.script(Looping()), {"input_names": ["x"], "dynamic_axes": {"x": [0, 1]}}
         torch.onnx.export(module, (torch.zeros(4, 2, 3),), tmp_path / "m.onnx", dynamo=False, **names)
     assert check_sequences(tmp_path / "m.onnx").why_not_stream() is None
 

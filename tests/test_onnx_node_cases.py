@@ -40,7 +40,7 @@ def outputs_of(path, values, variable):
     try:
         model = rs.load(path, state={}, constants={k: v for k, v in values.items() if k not in frames})
         y = model.stream().step({name: frames.get(name, 0) for name in model.inputs})
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
     return list(y.values()) if isinstance(y, dict) else [y]
 

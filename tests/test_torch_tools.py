@@ -51,9 +51,10 @@ def in_onnx_runtime(file, x):
     return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
+# TorchScript is private from PyTorch 2.16 on, but the torch extra allows releases in which it is not.
 def traced(net, x):
     with torch.no_grad():
-        return torch.jit.trace(net, torch.zeros(5, 2, 3))(x)
+        return torch.jit._trace.trace(net, torch.zeros(5, 2, 3))(x)
 
 
 def legacy_onnx(net, x):
@@ -105,7 +106,7 @@ def on_cuda(net, x):
 
 TOOLS = {
     "trace": traced,
-    "script": lambda net, x: torch.jit.script(net)(x),
+    "script": lambda net, x: torch.jit._script.script(net)(x),
     "legacy onnx": legacy_onnx,
     "default onnx": default_onnx,
     "export": lambda net, x: torch.export.export(net, (torch.zeros_like(x),)).module()(x),

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rnnstream.common.arrays import Array
 from rnnstream.common.container import AtomicFile
 from rnnstream.common.extras import require
 
-Write: TypeAlias = Callable[[Array], object]
+type Write = Callable[[Array], object]
 PLOT_POINTS, PLOT_COLUMNS = 2000, 8
 
 

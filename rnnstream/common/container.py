@@ -21,7 +21,7 @@ _PYTORCH_EXPORT = 'Export it with torch.onnx.export(torch.{}.load(path), example
 UNREAD_SUFFIXES = {
     ".tflite": f"a TFLite file. Load the Keras file that it was made from, or run: {_TF2ONNX} --tflite FILE",
     ".pb": f"a TensorFlow graph. Convert it with: {_TF2ONNX} --saved-model FOLDER",
-    ".jit": f"TorchScript. {_PYTORCH_EXPORT.format('jit', ', dynamo=False')}",
+    ".jit": f"TorchScript. {_PYTORCH_EXPORT.format('jit', ', dynamo=False')} Use the PyTorch that made it.",
     ".pt2": f"an exported PyTorch program. {_PYTORCH_EXPORT.format('export', '')}",
     ".ort": "in ONNX Runtime's own format. Load the .onnx file that it was made from.",
     **dict.fromkeys(

@@ -27,7 +27,7 @@ class Chain(Node):
     def check(self) -> list[int]:
         return [self.x.rows * self.x.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.CHAIN, self.x, self.d, plan.rows(self.out, self.x.rows), self.formula)
 
 
@@ -51,7 +51,7 @@ class Sum(Node):
     def check(self) -> list[int]:
         return [self.size]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.CLEAR, result := whole(self.out, self.size))
         for term, target in zip(self.terms, self.targets, strict=True):
             if isinstance(target, View):
@@ -74,7 +74,7 @@ class Unlookup(Node):
     def check(self) -> list[int]:
         return [self.x.rows * self.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         failure = plan.add_error(IndexError, "An index is out of range.")
         plan.step(Kind.UNLOOKUP, self.x, self.d, plan.rows(self.out, self.x.rows), True, failure)
 
@@ -96,7 +96,7 @@ class Unwinding(Node):
     def with_results_read(self, values: set[int]) -> Self:
         return self.changed(wants_dx=self.out in values)
 
-    def operands_of_step(self, plan: "PlanWriter", *others: View | None) -> list[View | None]:
+    def operands_of_step(self, plan: PlanWriter, *others: View | None) -> list[View | None]:
         dx, dp = (plan.rows(value, self.dy.rows) for value in (self.out, self.products))
         return [dx, self.dy, self.live, *others, self.tape, dp]
 
@@ -115,7 +115,7 @@ class Unwind(Unwinding, Seeded):
     def state_size(self) -> int:
         return self.dy.rows * self.cell.state_size
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         settings = True, self.wants_dx, self.repeat, False, self.dy.rows, 1, *self.cell.record(True)
         operands = self.operands_of_step(plan, self.dstates, self.dgates)
         plan.step(Kind.RECURRENCE, *settings, *operands, None, plan.state_of(self))
@@ -135,7 +135,7 @@ class Unscan(Unwinding):
     def check(self) -> list[int]:
         return [*super().check(), self.dfinal.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         settings = True, self.wants_dx, False, self.backwards, self.dy.rows // self.count, self.count
         operands = *self.operands_of_step(plan, None, None), self.dfinal, plan.rows(self.dinitial)
         plan.step(Kind.RECURRENCE, *settings, *self.cell.record(True), *operands)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rnnstream.graph.weights import Constant, Table, derive, part_of
 
 SIGMOID, TANH = Formula("sigmoid"), Formula("tanh")
 # Gives a.T @ b, or puts it into a third array.
-Outer: TypeAlias = Callable[..., Array]
+type Outer = Callable[..., Array]
 
 
 class Parts(NamedTuple):
@@ -107,18 +107,18 @@ class Cell(ABC):
         gradients = self.gradients(outer, tape[:, state], tape[:, seen], dp)
         return [(weight, gradients[name]) for name, weight in weights.items()]
 
-    def record(self, backward: bool = False) -> list[Any]:
+    def record(self, backward: bool = False, takes_products: bool = False) -> list[Any]:
         parts = self.parts(backward)
         fields = [
             CellKind[self.kind.upper()],
             self.units,
-            self.inputs,
+            self.gates * self.units if takes_products else self.inputs,
             self.outputs,
             *(parts.order or range(self.gates)),
         ]
         fields += [*parts.activations, *parts[-5:], Table(parts.vector), *map(Table, parts.peepholes)]
         for w, bias in (
-            (parts.w_x, parts.bias),
+            (None, None) if takes_products else (parts.w_x, parts.bias),
             (parts.w_x_rest, parts.bias_rest),
             (parts.w_h, None),
             (parts.w_last, None),

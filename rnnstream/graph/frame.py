@@ -143,7 +143,7 @@ class Graph:
 
     def copy_nodes(
         self,
-        source: "Graph",
+        source: Graph,
         nodes: Iterable[Node],
         values: dict[int, int],
         change: Callable[[Node], Node] | None = None,
@@ -162,7 +162,7 @@ class Graph:
 
     def include(
         self,
-        other: "Graph",
+        other: Graph,
         inputs: list[View],
         prefix: str,
         length: Length = T,

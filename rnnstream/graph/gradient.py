@@ -7,7 +7,7 @@ frames afterwards, where the products are large enough for BLAS.
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from rnnstream.graph.temporal import Counter, LastFrame, Recall, Remember, Runni
 from rnnstream.graph.timing import Timing
 from rnnstream.graph.weights import Constant
 
-Term: TypeAlias = tuple[View, View | Array]  # a gradient, and where in a value's it belongs
+type Term = tuple[View, View | Array]  # a gradient, and where in a value's it belongs
 
 
 class Total(NamedTuple):

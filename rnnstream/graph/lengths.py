@@ -28,7 +28,7 @@ class Length:
     clock: int = 0
 
     @staticmethod
-    def of(function: Callable[[int], int], period: int, clock: int) -> "Length":
+    def of(function: Callable[[int], int], period: int, clock: int) -> Length:
         """From a function of T that grows by the same amount in each `period`."""
         if period > LONGEST_PERIOD:
             raise NoRuleError(f"its strides repeat only after more than {LONGEST_PERIOD} steps")
@@ -56,7 +56,7 @@ class Length:
         values: Any = np.array(self.values) if isinstance(steps, np.ndarray) else self.values
         return values[steps % self.period] + self.growth * (steps // self.period)
 
-    def _combined(self, other: "Length | int", function: Callable[[int, int], int]) -> "Length":
+    def _combined(self, other: Length | int, function: Callable[[int, int], int]) -> Length:
         second = other if isinstance(other, Length) else Length((other,))
         clocks = {length.clock for length in (self, second) if length.constant is None}
         if len(clocks) > 1:
@@ -68,32 +68,32 @@ class Length:
             return Length((start,), growth, max(clocks) if growth else 0)
         return Length.of(lambda steps: function(self(steps), second(steps)), period, max(clocks, default=0))
 
-    def __add__(self, other: "Length | int") -> "Length":
+    def __add__(self, other: Length | int) -> Length:
         return self._combined(other, lambda a, b: a + b)
 
-    def __sub__(self, other: "Length | int") -> "Length":
+    def __sub__(self, other: Length | int) -> Length:
         return self._combined(other, lambda a, b: a - b)
 
-    def __mul__(self, factor: int) -> "Length":
+    def __mul__(self, factor: int) -> Length:
         return self._combined(factor, lambda a, b: a * b)
 
-    def __floordiv__(self, divisor: int) -> "Length":
+    def __floordiv__(self, divisor: int) -> Length:
         period = self.period * abs(divisor) // math.gcd(self.growth, divisor)
         return Length.of(lambda steps: self(steps) // divisor, period, self.clock)
 
-    def __mod__(self, divisor: int) -> "Length":
+    def __mod__(self, divisor: int) -> Length:
         return self - self // divisor * divisor
 
-    def larger(self, other: "Length") -> "Length":
+    def larger(self, other: Length) -> Length:
         """The maximum at each T, of two that grow alike."""
         if self.rate != other.rate:
             raise NoRuleError("it compares lengths that grow at different rates")
         return self._combined(other, max)
 
-    def smaller(self, other: "Length") -> "Length":
+    def smaller(self, other: Length) -> Length:
         return self + other - self.larger(other)
 
-    def after(self, inner: "Length") -> "Length":
+    def after(self, inner: Length) -> Length:
         """With `inner` in the place of T."""
         return Length.of(lambda steps: self(inner(steps)), self.period * inner.period, inner.clock)
 

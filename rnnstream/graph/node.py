@@ -29,11 +29,11 @@ class View(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.rows, self.width
 
-    def spread(self, width: int) -> "View":
+    def spread(self, width: int) -> View:
         """Each row's one element, standing for a row of `width`."""
         return self._replace(width=width, varies=False)
 
-    def split(self, rows: int) -> "View":
+    def split(self, rows: int) -> View:
         """One row as several."""
         return View(self.value, self.offset, rows, self.width // rows, self.width // rows)
 
@@ -69,14 +69,14 @@ class Node(ABC):
     def check(self) -> list[int]:
         """Raise unless its fields fit each other, and return the size of each result."""
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         raise NotImplementedError(f"The timing pass replaces {self.op} nodes, so they have no steps.")
 
-    def taped(self, back: "Adjoint") -> "Node":
+    def taped(self, back: Adjoint) -> Node:
         """What takes its place in a run that will be differentiated."""
         return self
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         """Add the nodes that take the gradients of its results to those of its operands and weights."""
         raise NotImplementedError(f"{self.name or 'The model'} has a {self.op} node, which has no gradient.")
 
@@ -162,7 +162,7 @@ class Seeded(Timed):
     was_fresh: View | None = None
     dinitial: int = -1
 
-    def taped(self, back: "Adjoint") -> Self:
+    def taped(self, back: Adjoint) -> Self:
         return self.changed(fresh=back.new_value(1, 1)) if self.initial else self
 
     def check_initial(self, size: int) -> None:

@@ -23,7 +23,7 @@ class Program:
         self.shared: dict[Any, Any] = {}  # for what its models can share
         self._schedules: dict[tuple[int, bool], Schedule] = {}
 
-    def __reduce__(self) -> tuple[type["Program"], tuple[Graph]]:
+    def __reduce__(self) -> tuple[type[Program], tuple[Graph]]:
         return Program, (self.graph,)
 
     def schedule(self, itemsize: int, streaming: bool) -> Schedule:

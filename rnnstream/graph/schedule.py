@@ -1,14 +1,14 @@
 """Splits a frame's graph into passes over time, and gives each value its place in a pass's scratch."""
 
 from heapq import heapify, heappop, heappush
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.node import Node, Timed, require
 from rnnstream.graph.temporal import LastFrame, Recall, Remember
 
 # One node or, if it has several, a loop: nodes that run together, a slot at a time.
-Unit: TypeAlias = list[Node]
+type Unit = list[Node]
 
 
 class PassKey(NamedTuple):

@@ -48,19 +48,19 @@ class Product(Node):
         check_formula(self.activation, 1)
         return [self.x.rows * self.columns]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         groups, w = (
             (1, self.w) if self.w.ndim == 2 else (self.w.shape[0], derive("reshape", (self.x.width, -1), self.w))
         )
         out = plan.rows(self.out, self.x.rows)
         plan.step(Kind.PRODUCT, self.x, None, out, self.activation, groups, Table(self.bias), Table(w, True))
 
-    def taped(self, back: "Adjoint") -> Node:
+    def taped(self, back: Adjoint) -> Node:
         if self.activation == IDENTITY:
             return self
         return Elementwise(formula=self.activation, a=back.add(self.changed(activation=IDENTITY)), out=self.out)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d = back.total_or_zeros(self.out, self.x.rows)
         w = derive("transpose", (0, 2, 1) if self.w.ndim == 3 else (1, 0), self.w)
         back.send(self.x, back.add(Product(x=d, w=w), d.rows))
@@ -94,11 +94,11 @@ class PairProduct(Node):
         require(depth > 0 and a.rows == b.rows and a.width % depth == b.width % depth == 0, "its operands do not fit")
         return [a.rows * (a.width // depth) * (b.width // depth)]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         out = plan.rows(self.out, self.a.rows)
         plan.step(Kind.PAIR_PRODUCT, self.a, self.b, out, self.depth, self.turns_a, self.turns_b)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         def product(first: tuple[View, bool], second: tuple[View, bool], depth: int, is_turned: bool) -> View:
             (a, turns_a), (b, turns_b) = (
                 ((x, not turns) for x, turns in (second, first)) if is_turned else (first, second)
@@ -128,10 +128,10 @@ class Elementwise(Node):
         require(self.a.varies if self.b is None else self.a.shape == self.b.shape, "its operands do not fit")
         return [self.a.rows * self.a.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.ELEMENTWISE, self.a, self.b, plan.rows(self.out, self.a.rows), self.formula)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         formula, a = self.formula, self.a
         d = back.total_or_zeros(self.out, a.rows)
         if self.b is not None:
@@ -165,11 +165,11 @@ class Reduce(Node):
         require(self.factors is None or self.factors.shape == (self.terms, width), "its factors do not fit")
         return [self.x.rows * width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         reduction, out = Reduction[self.reduction.upper()], plan.rows(self.out, self.x.rows)
         plan.step(Kind.REDUCE, self.x, None, out, reduction, self.scale, Table(self.factors))
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         x, scale = self.x, self.scale * (2 if self.reduction == "sum_squares" else 1)
         d = back.total_or_zeros(self.out, x.rows)
         d = d if scale == 1 else back.apply(Formula("affine", scale), d)
@@ -214,14 +214,14 @@ class Lookup(Checked):
         require(self.x.shape == (self.table.rows, 1) and self.entries <= LARGEST_VOCABULARY, "its indices do not fit")
         return [self.x.rows * self.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         span = f"from {-self.entries if self.wraps else 0} to {self.entries - 1}"
         failure = plan.add_error(
             IndexError, f"An index is out of range: it must be a whole number {span} for {self.name}."
         )
         plan.step(Kind.LOOKUP, self.x, self.table, plan.rows(self.out, self.x.rows), self.wraps, failure)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d, table = back.total_or_zeros(self.out, self.x.rows), self.table
         constant = back.graph.constants.get(table.value)
 
@@ -246,14 +246,14 @@ class Exact(Checked):
     def check(self) -> list[int]:
         return [self.x.rows * self.x.width]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         limit = '2^24. Use with_precision("float64"), which reaches 2^53' if plan.itemsize == 4 else "2^53"
         failure = plan.add_error(
             ValueError, f"An integer at {self.name} is too large: they are exact only below {limit}."
         )
         plan.step(Kind.EXACT, self.x, None, plan.rows(self.out, self.x.rows), failure)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         back.send(self.x, back.total_or_zeros(self.out, self.x.rows))
 
 
@@ -288,11 +288,11 @@ class Copy(Node):
         groups = np.split(ordered[:, 1:], np.searchsorted(ordered[:, 0], np.arange(1, len(self.sources))))
         return list(zip(self.sources, groups, strict=True))
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         for source, runs in self.by_source():
             plan.copy(source, whole(self.out, plan.graph.sizes[self.out]), runs)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d = back.total_or_zeros(self.out)
         for source, runs in self.by_source():
             if len(runs) == 1:
@@ -326,17 +326,17 @@ class Scan(Node):
         require(self.live is None or self.live.shape == (1, cells), "its mask does not fit")
         return [cells * self.cell.outputs, state]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         cells = self.rows * self.count
         settings = False, False, False, self.backwards, self.rows, self.count, *self.cell.record()
         x, y, live = self.x.split(cells), plan.rows(self.out, cells), self.live and self.live.split(cells)
         tape, final = plan.rows(self.tape, cells), plan.rows(self.final)
         plan.step(Kind.RECURRENCE, *settings, x, y, live, None, None, tape, None, self.initial, final)
 
-    def taped(self, back: "Adjoint") -> Node:
+    def taped(self, back: Adjoint) -> Node:
         return self.changed(tape=back.new_value(self.rows * self.count * self.cell.tape_size))
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         cell, cells = self.cell, self.rows * self.count
         dy, dfinal = back.total_or_zeros(self.out, cells), back.total_or_zeros(self.final)
         tape, live = whole(self.tape, cells * cell.tape_size).split(cells), self.live and self.live.split(cells)

@@ -116,12 +116,12 @@ class Running(OfVector):
         require(self.reduction in RUNNING and (self.live is None or self.live.shape == (1, 1)), "bad operands")
         return super().check()
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         formula, out = RUNNING[self.reduction][0], plan.rows(self.out)
         operands = 1 if formula == IDENTITY else 2
         plan.step(Kind.RUNNING, self.x.width, self.x, self.live, out, plan.state_of(self), operands, formula)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d, live = back.total_or_zeros(self.out), self.live and self.live.spread(self.x.width)
         if self.reduction == "sum":
             d = back.against_time(Running(x=d, reduction="sum"))
@@ -152,6 +152,7 @@ class Recur(Seeded):
     repeat: bool = False
     has_states: bool = False
     has_gates: bool = False
+    takes_products: bool = False  # `x` has been through the cell's input weights
     states: int = -1
     gates: int = -1
     tape: int = -1
@@ -163,7 +164,8 @@ class Recur(Seeded):
     def check(self) -> list[int]:
         self.cell.check()
         self.check_initial(self.state_size)
-        require(self.x.width == self.cell.inputs, f"its cell takes {self.cell.inputs} inputs, not {self.x.width}")
+        inputs = self.cell.gates * self.cell.units if self.takes_products else self.cell.inputs
+        require(self.x.width == inputs, f"its cell takes {inputs} inputs, not {self.x.width}")
         require(self.live is None or self.live.shape == (self.x.rows, 1), "its mask does not fit")
         rows = self.x.rows
         return [
@@ -172,16 +174,16 @@ class Recur(Seeded):
             rows * self.cell.gates_size * self.has_gates,
         ]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         lanes = self.x.rows
         y, *others = (plan.rows(value, lanes) for value in (self.out, self.states, self.gates, self.tape))
-        settings = False, False, self.repeat, False, lanes, 1, *self.cell.record()
+        settings = False, False, self.repeat, False, lanes, 1, *self.cell.record(False, self.takes_products)
         plan.step(Kind.RECURRENCE, *settings, self.x, y, self.live, *others, None, None, plan.state_of(self))
 
-    def taped(self, back: "Adjoint") -> Self:
+    def taped(self, back: Adjoint) -> Self:
         return super().taped(back).changed(tape=back.new_value(self.x.rows * self.cell.tape_size))
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         cell, lanes = self.cell, self.x.rows
         if self.has_gates and not isinstance(cell, Gru):
             super().gradient(back)
@@ -212,10 +214,10 @@ class Recall(Seeded):
         self.check_initial(self.size)
         return [self.size]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         """Its loop does the work."""
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         back.remember(back.memories[self.out], back.total_or_zeros(self.out))
 
 
@@ -234,14 +236,14 @@ class Remember(Timed):
         require(self.live is None or self.live[1:] == (0, 1, 1, 1, True), "its mask does not fit")
         return []
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         """Its loop does the work."""
 
     @property
     def has_memory(self) -> bool:
         return True
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         back.memories[self.memory.value], later = back.recall(back.makers[self.memory.value])
         if live := self.live and self.live.spread(later.width):
             back.send(self.memory, back.apply("drop", later, live))
@@ -264,10 +266,10 @@ class Given(Stateful):
     def check(self) -> list[int]:
         return [self.size]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.HELD, self.size, None, None, plan.rows(self.out), plan.state_of(self))
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         """That of its result is one of the model's."""
 
 
@@ -300,10 +302,10 @@ class History(Seeded):
     def check(self) -> list[int]:
         return [self.size]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.history(self)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d, rate = back.total(self.out), back.rate
         if d is None:
             d = back.dense(back.constant(np.zeros(self.size)))
@@ -332,10 +334,10 @@ class Counter(Timed):
     def check(self) -> list[int]:
         return [1]
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.COUNTER, 1, None, None, plan.rows(self.out), plan.state_of(self), self.change)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         """A count depends on nothing."""
 
 
@@ -345,10 +347,10 @@ class LastFrame(OfVector):
 
     op = "last"
 
-    def write(self, plan: "PlanWriter") -> None:
+    def write(self, plan: PlanWriter) -> None:
         plan.step(Kind.ELEMENTWISE, self.x, None, plan.rows(self.out), IDENTITY)
 
-    def gradient(self, back: "Adjoint") -> None:
+    def gradient(self, back: Adjoint) -> None:
         d, back.rate = back.total_or_zeros(self.out), (1, False)
         frames_after = back.with_own_state(Counter(change=1, reverse=not self.reverse))
         back.send(self.x, back.apply("drop", d, frames_after.spread(d.width)))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Weight:
     """The weight named `setting` or, with operands, a step of `RECIPES` with that setting."""
 
     step: str
-    operands: tuple["Constant", ...]
+    operands: tuple[Constant, ...]
     setting: Any
     shape: Shape
     dtype = FLOAT32
@@ -35,7 +35,7 @@ class Weight:
         return len(self.shape)
 
 
-Constant: TypeAlias = Weight | Array
+type Constant = Weight | Array
 
 
 class Table(NamedTuple):
@@ -110,7 +110,7 @@ def _product_shape(_: None, a: Shape, b: Shape) -> Shape:
 
 def _unbroadcast(d: Array, shape: Shape) -> Array:
     padded = (1,) * (d.ndim - len(shape)) + shape
-    return d.sum(tuple(axis for axis, size in enumerate(padded) if size != d.shape[axis])).reshape(shape)  # type: ignore[no-any-return]
+    return d.sum(tuple(axis for axis, size in enumerate(padded) if size != d.shape[axis])).reshape(shape)
 
 
 def _untake(setting: tuple[int, range | Array], d: Array, shapes: list[Shape], *_: Any) -> Array:

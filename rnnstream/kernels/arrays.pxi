@@ -95,6 +95,27 @@ cdef void apply(
         apply_rows(formula.function, formula, a, True, b, b_varies, out, count, width)
 
 
+cdef inline vec operand_at(const Rows* values, const Place* place, Py_ssize_t j, Py_ssize_t n) noexcept nogil:
+    cdef const real* start = <const real*>(values[place.value].data + place.offset)
+    return get(start + j, n) if place.varies else splat(start[0])
+
+
+cdef void apply_each(const Instruction* instructions, Py_ssize_t count, const Rows* values) noexcept nogil:
+    """A chain on one short row, where a call for each function would cost more than the function."""
+    cdef const Instruction* one
+    cdef Py_ssize_t index, j, n
+    cdef vec second
+    for index in range(count):
+        one = &instructions[index]
+        for j from 0 <= j < one.width by LANES:
+            n = one.width - j
+            second = operand_at(values, &one.b, j, n) if one.b.value >= 0 else splat(one.formula.alpha)
+            put(
+                <real*>(values[one.out.value].data + one.out.offset) + j,
+                evaluate(one.formula.function, operand_at(values, &one.a, j, n), second, splat(one.formula.beta)), n,
+            )
+
+
 cdef void chain(const Formula* formula, Rows x, Rows dy, Rows dx, Py_ssize_t count, Py_ssize_t width) noexcept nogil:
     """dx = dy * formula'(x), which is 0 wherever dy is."""
     cdef Py_ssize_t row, j, n

@@ -6,7 +6,7 @@ from libc.stdint cimport int8_t, int16_t, int32_t
 
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed, Reduction, Rows,
-    SmallSweep, from_row, rows_at
+    Instruction, Place, SmallSweep, from_row, rows_at
 )
 
 include "vectors.pxi"
@@ -26,7 +26,8 @@ cdef public void fill_table(void* table) noexcept nogil:
     (<Kernels*>table)[0] = Kernels(
         itemsize=sizeof(real), lanes=LANES, panel=PANEL * LANES, byte_offset=BYTE_OFFSET,
         pack=pack, product=product, multiply_adds=multiply_adds, blend_rows=blend_rows,
-        apply=apply, chain=chain, reduce=reduce, copy=copy, transpose=transpose_rows, rearrange=rearrange,
+        apply=apply, apply_each=apply_each, chain=chain, reduce=reduce,
+        copy=copy, transpose=transpose_rows, rearrange=rearrange,
         small_size=small_size, pack_small=pack_small, sweep_small=sweep_small,
         lstm=lstm, gru_reset=gru_reset, gru=gru, sru=sru, rnn=rnn,
         lstm_backward=lstm_backward, gru_backward=gru_backward, gru_reset_backward=gru_reset_backward,

@@ -61,7 +61,7 @@ cdef inline vec evaluate(Function function, vec x, vec a, vec b) noexcept nogil:
     elif function == Function.GELU:
         return x * normal_share(x)
     elif function == Function.SILU:
-        return x * gate_sigmoid(x)
+        return x * exact_sigmoid(x)
     elif function == Function.SELU:
         return b * pick(less(x, zero), a * exponential(x, True), x)
     elif function == Function.ADD:

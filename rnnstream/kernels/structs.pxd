@@ -111,6 +111,18 @@ cdef struct Moves:
     bint adds  # to the target
 
 
+cdef struct Place:
+    Py_ssize_t value, offset  # an index into the values' Rows, or -1, and bytes
+    bint varies
+
+
+cdef struct Instruction:
+    # out = formula(a, b), on one row.
+    Formula formula
+    Place a, b, out
+    Py_ssize_t width
+
+
 cdef struct Gates:
     Py_ssize_t width  # units
     Py_ssize_t offset[4]  # of each gate in a row of products, in elements
@@ -170,6 +182,7 @@ cdef struct Kernels:
         const Formula* formula, Rows a, bint a_varies, Rows b, bint b_varies, Rows out,
         Py_ssize_t count, Py_ssize_t width
     ) noexcept nogil
+    void (*apply_each)(const Instruction* instructions, Py_ssize_t count, const Rows* values) noexcept nogil
     void (*chain)(const Formula* formula, Rows x, Rows dy, Rows dx, Py_ssize_t count, Py_ssize_t width) noexcept nogil
     void (*reduce)(
         Reduction reduction, Rows a, const char* weights, double scale, Rows out,

@@ -31,12 +31,12 @@ class Signal(NamedTuple):
             raise ValueError("A layer that needs a sequence follows one that gives a single frame.")
         return self.length
 
-    def with_view(self, view: View) -> "Signal":
+    def with_view(self, view: View) -> Signal:
         return self._replace(view=view, shape=None)
 
 
 # The annotation is quoted because numpy.random is slow to import.
-def uniform(rng: "np.random.Generator", fan: int, *shape: int) -> Array:
+def uniform(rng: np.random.Generator, fan: int, *shape: int) -> Array:
     """Weights drawn as PyTorch draws them."""
     bound = as_count("A layer's size", fan) ** -0.5
     return rng.uniform(-bound, bound, shape)

@@ -27,7 +27,7 @@ class Nested(Layer):
         self._needs_time = any(isinstance(node, Timed) for node in graph.nodes)
 
     @staticmethod
-    def of(model: Model) -> "Nested":
+    def of(model: Model) -> Nested:
         return Nested(model._graph_for(0), model.weights, model.precision, model.layout)
 
     def _lower(self, graph: Graph, x: Signal, prefix: str) -> Signal:

@@ -62,7 +62,7 @@ def one_or_all(arrays: dict[str, Any]) -> Any:
 class Pullback:
     """It holds the tape, and may be called any number of times."""
 
-    def __init__(self, model: "Model", binder: Binder, where: Arrangement, x: Any, state: Any) -> None:
+    def __init__(self, model: Model, binder: Binder, where: Arrangement, x: Any, state: Any) -> None:
         self._model, self._binder, self._where, self._weights = model, binder, where, model._weight_arrays
         arrays = x if isinstance(x, Mapping) else {binder.inputs[0].port.name: x}
         self._x_shapes = {name: np.shape(value) for name, value in arrays.items()}
@@ -132,7 +132,7 @@ class Pullback:
 
 
 def vjp(
-    model: "Model", x: Any, state: Any, max_ts_length: Any, mask: Any, layout: str | None, threads: int, resets: Any
+    model: Model, x: Any, state: Any, max_ts_length: Any, mask: Any, layout: str | None, threads: int, resets: Any
 ) -> tuple[Any, State, Callable[..., Gradients]]:
     program, states = model._program, model._state_layout
     if (binder := program.shared.get(model.dtype)) is None:

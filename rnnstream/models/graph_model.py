@@ -28,7 +28,7 @@ class GraphModel(Model):
         weights: Mapping[str, Array],
         precision: Any,
         layout: str = "TNS",
-        source: "Source | None" = None,
+        source: Source | None = None,
     ) -> None:
         super().__init__(precision, layout)
         shapes = graph.weight_shapes()

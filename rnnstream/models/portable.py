@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 CANNOT_STREAM, IN_FLOAT64 = 8, 9  # as in rnnstream.h
 
 
-def pack(model: "Model", description: Any, arrays: Mapping[str, Array]) -> bytes:
+def pack(model: Model, description: Any, arrays: Mapping[str, Array]) -> bytes:
     """`engine/library.pyx` reads the tensor "#plan" in this order."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     status = IN_FLOAT64 if model.dtype != FLOAT32 else 0 if model._can_stream() else CANNOT_STREAM
@@ -36,7 +36,7 @@ def pack(model: "Model", description: Any, arrays: Mapping[str, Array]) -> bytes
     return container.pack("model", description, arrays)
 
 
-def _plan(model: "Model", weights: Mapping[str, Array]) -> tuple[list[float], list[Array], list[float]]:
+def _plan(model: Model, weights: Mapping[str, Array]) -> tuple[list[float], list[Array], list[float]]:
     program, initial = model._program, model._state_layout.initial
     schedule, graph = program.schedule(4, True), program.timing.graph
     tables = [schedule.table(weights, number) for number in range(len(schedule.tables))]

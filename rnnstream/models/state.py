@@ -40,7 +40,7 @@ class State(Mapping[str, Array]):
         return container.pack("state", {"model": self._fingerprint(), "names": list(self)}, {**self._arrays, **notes})
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "State":
+    def from_bytes(cls, data: bytes) -> State:
         try:
             metadata, arrays = container.read_safetensors(bytes(data))
             description = container.unpack("state", metadata, arrays)
@@ -54,10 +54,10 @@ class State(Mapping[str, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._arrays, self._fingerprint())
 
-    def __copy__(self) -> "State":
+    def __copy__(self) -> State:
         return _restored(self._arrays, self._origin)
 
-    def __deepcopy__(self, memo: object) -> "State":
+    def __deepcopy__(self, memo: object) -> State:
         return _restored({name: array.copy() for name, array in self._arrays.items()}, self._origin)
 
     def __getitem__(self, name: str) -> Array:
@@ -93,7 +93,7 @@ class State(Mapping[str, Array]):
         return f"State({', '.join(f'{name}: {array.shape}' for name, array in self._arrays.items())})"
 
 
-def _restored(arrays: dict[str, Array], origin: "StateLayout | str | None") -> State:
+def _restored(arrays: dict[str, Array], origin: StateLayout | str | None) -> State:
     state = State(arrays)
     state._origin = origin
     return state

@@ -49,7 +49,7 @@ def gate_matrix(name: str, value: Any, dtype: np.dtype[Any], gates: int, ndim: i
     return array, array.shape[-1] // gates
 
 
-def check_type(name: str, value: Any, kind: type[Kind]) -> Kind:
+def check_type[Kind](name: str, value: Any, kind: type[Kind]) -> Kind:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {kind.__name__}, got {type(value).__name__}.")
     return value

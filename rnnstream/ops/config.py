@@ -50,7 +50,7 @@ class LSTMActivations(Enum):
     SCALED_TAHN = 6
 
 
-def as_member(field: str, value: Any, choices: type[Choice]) -> Choice:
+def as_member[Choice: Enum](field: str, value: Any, choices: type[Choice]) -> Choice:
     """Integers are refused: the two LSTM ops number their layouts differently."""
     name = value.name if isinstance(value, Enum) else value
     if not isinstance(name, str) or name.upper() not in choices.__members__:

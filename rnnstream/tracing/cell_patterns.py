@@ -7,7 +7,7 @@ it does not care how an exporter ordered or bracketed the arithmetic.
 from collections import Counter
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from rnnstream.graph.weights import Constant, derive
 from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, Finder, Op, Tracer, addresses_of, select
 
 # A factor is a vector of addresses, as bytes. A polynomial maps sorted factors to their coefficient.
-Factor: TypeAlias = bytes
-Polynomial: TypeAlias = dict[tuple[Factor, ...], float]
+type Factor = bytes
+type Polynomial = dict[tuple[Factor, ...], float]
 Kind = TypeVar("Kind")
 DEEPEST, MOST_TERMS = 8, 32
 
@@ -52,7 +52,7 @@ class Linear(NamedTuple):
     def sources(self) -> Array:
         return np.concatenate([np.empty(0, np.int64), *(sources for sources, _ in self.terms)])
 
-    def negated(self) -> "Linear":
+    def negated(self) -> Linear:
         return Linear([(s, _scaled(w, -1)) for s, w in self.terms], [_scaled(b, -1) for b in self.biases], self.units)
 
     def matrix(self, wanted: Array) -> Any:

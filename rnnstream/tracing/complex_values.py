@@ -30,13 +30,13 @@ def _linear(function: Callable[..., Any], operands: int = 1, first: int = 0) -> 
     def by_parts(*arguments: Any, **options: Any) -> Any:
         head, own, tail = arguments[:first], arguments[first : first + operands], arguments[first + operands :]
         real, imag = (function(*head, *(_part(x, k) for x in own), *tail, **options) for k in (0, 1))
-        return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
+        return list(map(Complex, real, imag, strict=False)) if isinstance(real, list) else Complex(real, imag)
 
     return by_parts
 
 
 def _bilinear(function: Callable[..., Any]) -> Callable[..., Any]:
-    def by_parts(a: Any, b: Any) -> "Complex":
+    def by_parts(a: Any, b: Any) -> Complex:
         if not (is_complex(a) and is_complex(b)):
             return Complex(*(function(x, y) for x in parts_of(a) for y in parts_of(b)))
         return Complex(
@@ -104,14 +104,14 @@ class Complex(np.lib.mixins.NDArrayOperatorsMixin):
             return partial(_linear(lambda part, *arguments: getattr(part, name)(*arguments)), self)
         return np.transpose(self) if name == "T" else partial(getattr(np, name), self)
 
-    def __getitem__(self, key: Any) -> "Complex":
+    def __getitem__(self, key: Any) -> Complex:
         return Complex(self.real[key], self.imag[key])
 
     def __len__(self) -> int:
         return len(self.real)
 
-    def __iter__(self) -> Iterator["Complex"]:
-        return map(Complex, self.real, self.imag)
+    def __iter__(self) -> Iterator[Complex]:
+        return map(Complex, self.real, self.imag, strict=False)
 
     def __bool__(self) -> bool:
         return bool(self._frame)

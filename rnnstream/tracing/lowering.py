@@ -16,7 +16,7 @@ from rnnstream.graph.temporal import Fold, Recur
 from rnnstream.graph.weights import Weight, part_of
 from rnnstream.tracing.builder import Builder
 from rnnstream.tracing.loops import close_loop
-from rnnstream.tracing.simplify import fuse_into_products, fuse_pairs, needed
+from rnnstream.tracing.simplify import Idioms, fuse_into_products, needed
 from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, BatchError, Loop, Op, Tracer, values_in
 
 
@@ -42,7 +42,7 @@ def lower(
     elif memories:
         old = np.concatenate([memory.old.reshape(-1) for memory in memories.values()])
         loops.append(Loop(old, np.concatenate([memory.new.reshape(-1) for memory in memories.values()]), old))
-    ops, aliases = tracer.ops, dict[int, Array]()
+    ops, aliases = list(map(Idioms(tracer).rewritten, tracer.ops)), dict[int, Array]()
     while loops:
         loop = loops.pop()
         later = [part for other in loops for part in (other.new, other.initial)]
@@ -51,8 +51,7 @@ def lower(
     builder, names = Builder(tracer, aliases), {min(values_in(memory.old)): name for name, memory in memories.items()}
     graph = builder.graph
     graph.state = {name: StateArray(memory.old.shape, memory.initial) for name, memory in memories.items()}
-    kept = [*frames, *aliases.values()]
-    ops = fuse_into_products(tracer, fuse_pairs([_with_state(tracer, graph, names, op) for op in ops], kept), kept)
+    ops = fuse_into_products(tracer, [_with_state(tracer, graph, names, op) for op in ops], frames)
     read = set().union(*(op.sources for op in ops), *map(values_in, frames))
     if numbered := read & tracer.row_numbers.keys():
         raise BatchError(f"{tracer.row_numbers[min(numbered)][1]} numbers or sorts the rows of the batch")

@@ -288,7 +288,7 @@ def _call(name: str, function: Callable[..., Any] | None, *arguments: Any, **opt
         result = function(*arguments, **options)
     except UnsupportedError as error:
         refuse(str(error))
-    except (TypeError, AttributeError):
+    except TypeError, AttributeError:
         refuse(f"{name} with these arguments")
     return list(map(_wrapped, result)) if isinstance(result, list) else _wrapped(result)
 

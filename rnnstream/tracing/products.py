@@ -142,7 +142,7 @@ def einsum(equation: str, *operands: Operand) -> Any:
         middle = range(len(letters) + max(hidden) - count, len(letters) + max(hidden)) if dots else ()
         return [*map(letters.index, head), *middle, *map(letters.index, tail)]
 
-    return contract(operands, list(map(labels, terms, hidden)), labels(output, max(hidden)))
+    return contract(operands, list(map(labels, terms, hidden, strict=False)), labels(output, max(hidden)))
 
 
 def matmul(a: Operand, b: Operand) -> Any:

@@ -77,7 +77,7 @@ def reduce(x: Operand, reduction: str, axis: Any = None, keepdims: bool = False,
     if not isinstance(x, Tensor):
         x = square(x) if reduction == "sum_squares" else x
         if reduction == "largest" and x.size:
-            return np.asarray(active().numbers(x).max(axes, keepdims=keepdims))
+            return np.asarray(np.max(active().numbers(x), axes, keepdims=keepdims))
         if reduction == "largest":
             raise UnsupportedError("an empty tensor")
         for index in axes:
@@ -106,7 +106,7 @@ def max(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
 
 def min(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
     if not isinstance(x, Tensor):
-        return np.asarray(active().numbers(x).min(axes_of(x, axis), keepdims=keepdims))
+        return np.asarray(np.min(active().numbers(x), axes_of(x, axis), keepdims=keepdims))
     return negative(max(negative(x.changed(dtype=FLOAT32)), axis, keepdims)).changed(dtype=x.dtype)
 
 

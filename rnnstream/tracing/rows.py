@@ -4,7 +4,7 @@ Each row runs alone, so its number does not exist. It is traced as a value that 
 remove it where it only keeps rows together. If it still reaches an output, the rows depend on each other.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from rnnstream.tracing.tensor import Order, Place, Tensor
 from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, ZERO, Op, active, values_in
 
 # An index as (factor, rest): the row's number times the factor, plus what is at that address.
-Split: TypeAlias = tuple[Dim, int]
+type Split = tuple[Dim, int]
 
 
 def numbers(order: Order = ()) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -23,63 +24,64 @@ def needed(ops: list[Op], results: Iterable[Array], roots: Collection[Op] = ()) 
     return kept[::-1]
 
 
-def _readers(ops: list[Op], results: list[Array]) -> Counter[int]:
-    return Counter(value for sources in [*(op.sources for op in ops), *map(values_in, results)] for value in sources)
+class Idioms:
+    """Finds ops that one kernel can compute from further back. What they read before may then be unused."""
 
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.makers = tracer, dict[int, Op]()
 
-def fuse_pairs(ops: list[Op], results: list[Array]) -> list[Op]:
-    """Make one op of an elementwise one and its only reader, where a kernel does both."""
-    readers, makers = _readers(ops, results), dict[int, Op]()
-    fused: dict[Op, Op] = {}
-    for op in ops:
-        fused[op] = op
-        for index, operand in enumerate(op.operands):
-            value = operand.item(0) >> VALUE_SHIFT if operand.size else -1
-            if value not in makers or readers[value] != 1 or values_in(operand) != {value}:
-                continue
-            if merged := _as_silu(makers[value], op, index) or _as_pair_product(makers[value], op):
-                del fused[makers[value]]
-                fused[op] = merged
-                break
-        else:
-            if isinstance(op.node, Elementwise) and op.node.formula.name in ("sigmoid", "mul"):
-                makers[op.outputs[0]] = op
-    return list(fused.values())
+    def rewritten(self, op: Op) -> Op:
+        if isinstance(op.node, Elementwise):
+            op = self.makers[op.outputs[0]] = self.as_sigmoid(op) or self.as_silu(op) or op
+        return self.as_pair_product(op) or op
 
+    def arguments(self, addresses: Array, *formulas: Formula) -> list[Array]:
+        """If these elements come from the first formula, applied to the next and so on: the last one's operands."""
+        found = [addresses]
+        for formula in formulas:
+            op = self.makers.get(found[0].item(0) >> VALUE_SHIFT) if found and found[0].size else None
+            if op is None or getattr(op.node, "formula", None) != formula or len(values_in(found[0])) > 1:
+                return []
+            found = [operand[:, 0][found[0] & OFFSET] for operand in op.operands]
+        return found
 
-def _is(op: Op, function: str) -> bool:
-    return isinstance(op.node, Elementwise) and op.node.formula.name == function
+    def as_sigmoid(self, op: Op) -> Op | None:
+        """1 / (1 + exp(-x))."""
+        if getattr(op.node, "formula", None) != Formula("div") or not self.tracer.is_constant(op.operands[0]):
+            return None
+        x = self.arguments(op.operands[1], Formula("affine", 1, 1), Formula("exp"), Formula("affine", -1, 0))
+        one = self.tracer.constant_at(op.operands[0]) if x else None
+        is_one = isinstance(one, np.ndarray) and (one == 1).all()
+        return Op(op.node.changed(formula=Formula("sigmoid"), b=None), x, op.outputs) if is_one else None
 
-
-def _as_silu(first: Op, op: Op, index: int) -> Op | None:
-    """x * sigmoid(x)."""
-    if not (_is(first, "sigmoid") and _is(op, "mul")):
+    def as_silu(self, op: Op) -> Op | None:
+        """x * sigmoid(x)."""
+        for x, gate in permutations(op.operands) if getattr(op.node, "formula", None) == Formula("mul") else ():
+            if np.array_equal(self.arguments(gate, Formula("sigmoid")), [x]):
+                return Op(op.node.changed(formula=Formula("silu"), b=None), [x], op.outputs)
         return None
-    x = first.operands[0][op.operands[index][:, 0] & OFFSET]
-    if not np.array_equal(x, op.operands[1 - index]):
-        return None
-    return Op(first.node.changed(formula=Formula("silu")), [x], op.outputs)
 
-
-def _as_pair_product(first: Op, op: Op) -> Op | None:
-    """sum(a * b), where several rows in turn have the same `a`, which then need not be repeated."""
-    node = op.node
-    if not (_is(first, "mul") and isinstance(node, Reduce)) or (node.reduction, node.scale) != ("sum", 1):
+    def as_pair_product(self, op: Op) -> Op | None:
+        """sum(a * b), where several rows in turn have the same `a`, which then need not be repeated."""
+        node = op.node
+        if not isinstance(node, Reduce) or (node.reduction, node.scale, node.terms) != (
+            "sum",
+            1,
+            op.operands[0].shape[1],
+        ):
+            return None
+        factors = self.arguments(op.operands[0], Formula("mul")) if node.factors is None else []
+        for shared, other in permutations(factors, 2):
+            run = int(np.argmax((shared != shared[0]).any(1))) or len(shared)
+            if run > 1 and np.array_equal(np.repeat(shared[::run], run, 0), shared):
+                product = PairProduct(a=FIRST, b=SECOND, depth=node.terms, name=node.name)
+                return Op(product, [other.reshape(len(shared) // run, -1), shared[::run]], op.outputs)
         return None
-    if node.factors is not None or node.terms != op.operands[0].shape[1]:
-        return None
-    factors = [operand[:, 0][op.operands[0] & OFFSET] for operand in first.operands]
-    for shared, other in factors, factors[::-1]:
-        run = int(np.argmax((shared != shared[0]).any(1))) or len(shared)
-        if run > 1 and len(shared) % run == 0 and np.array_equal(np.repeat(shared[::run], run, 0), shared):
-            product = PairProduct(a=FIRST, b=SECOND, depth=node.terms, name=node.name)
-            return Op(product, [other.reshape(len(shared) // run, -1), shared[::run]], op.outputs)
-    return None
 
 
 def fuse_into_products(tracer: Tracer, ops: list[Op], results: list[Array]) -> list[Op]:
     """Fold a scale, a shift and then an activation into the product whose only reader they are."""
-    readers = _readers(ops, results)
+    readers = Counter(value for sources in [*(op.sources for op in ops), *map(values_in, results)] for value in sources)
     fused: list[Op] = []
     products: dict[int, int] = {}
     for op in ops:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -26,23 +26,23 @@ class Size:
     def has_time(self) -> bool:
         return self.length.constant is None
 
-    def __add__(self, other: "Dim") -> "Dim":
+    def __add__(self, other: Dim) -> Dim:
         a, b, batch = _alike(self, other)
         return size_of(a + b, batch)
 
-    def __radd__(self, other: int) -> "Dim":
+    def __radd__(self, other: int) -> Dim:
         return self + other
 
-    def __neg__(self) -> "Dim":
+    def __neg__(self) -> Dim:
         return self * -1
 
-    def __sub__(self, other: "Dim") -> "Dim":
+    def __sub__(self, other: Dim) -> Dim:
         return self + -other
 
-    def __rsub__(self, other: int) -> "Dim":
+    def __rsub__(self, other: int) -> Dim:
         return -self + other
 
-    def __mul__(self, other: "Dim") -> "Dim":
+    def __mul__(self, other: Dim) -> Dim:
         (a, first), (b, second) = _parts(self), _parts(other)
         if first and second:
             active().cross_batch("pairs the rows of the batch with each other")
@@ -50,10 +50,10 @@ class Size:
             active().no_rule("pairs the steps of a sequence with each other")
         return size_of(b * a.constant if a.constant is not None else a * (b.constant or 0), first or second)
 
-    def __rmul__(self, other: int) -> "Dim":
+    def __rmul__(self, other: int) -> Dim:
         return self * other
 
-    def __floordiv__(self, other: "Dim") -> "Dim":
+    def __floordiv__(self, other: Dim) -> Dim:
         (a, first), (b, second) = _parts(self), _parts(other)
         if b.constant is None:
             ratio = a.rate / b.rate if b.rate else None
@@ -66,29 +66,29 @@ class Size:
             first = second
         return size_of(quotient, first * (not second))
 
-    def __rfloordiv__(self, other: int) -> "Dim":
+    def __rfloordiv__(self, other: int) -> Dim:
         return Size(Length((other,))) // self
 
-    def __mod__(self, other: "Dim") -> "Dim":
+    def __mod__(self, other: Dim) -> Dim:
         return self - self // other * other
 
-    def __ge__(self, other: "Dim") -> bool:
+    def __ge__(self, other: Dim) -> bool:
         return _decided(self, other)
 
-    def __lt__(self, other: "Dim") -> bool:
+    def __lt__(self, other: Dim) -> bool:
         return not _decided(self, other)
 
-    def __le__(self, other: "Dim") -> bool:
+    def __le__(self, other: Dim) -> bool:
         return _decided(other, self)
 
-    def __gt__(self, other: "Dim") -> bool:
+    def __gt__(self, other: Dim) -> bool:
         return not _decided(other, self)
 
     def __repr__(self) -> str:
         return " ".join([f"({self.length})"] * (self.length.constant != 1) + ["B"] * bool(self.batch))
 
 
-Dim: TypeAlias = int | Size
+type Dim = int | Size
 BATCH = Size(Length((1,)), 1)
 
 

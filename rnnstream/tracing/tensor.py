@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rnnstream.tracing.sizes import Dim, Size, length_of
 from rnnstream.tracing.tracer import active
 
 # The sorts that have been applied to the rows, each by its number. A negative number undoes one.
-Order: TypeAlias = tuple[int, ...]
+type Order = tuple[int, ...]
 
 
 class Place(NamedTuple):
@@ -93,7 +93,7 @@ class Tensor:
         places = [place._replace(axis=axis) for place in self.places if (axis := axes[place.axis]) is not None]
         return replace(self, addresses=addresses, places=tuple(sorted(places, key=lambda place: place.axis)))
 
-    def holding(self, addresses: Array, dtype: np.dtype[Any] | None = None) -> "Tensor":
+    def holding(self, addresses: Array, dtype: np.dtype[Any] | None = None) -> Tensor:
         """A new result with this tensor's axes."""
         return Tensor(addresses, self.dtype if dtype is None else dtype, self.places, None, self.flipped)
 
@@ -109,7 +109,7 @@ class Tensor:
 
 
 # A constant may also be an array of objects, some of which are sizes.
-Operand: TypeAlias = Tensor | Constant
+type Operand = Tensor | Constant
 
 
 def memory_order(addresses: Array) -> list[int]:

@@ -125,14 +125,14 @@ class Tracer:
     carries: bool = False  # the source keeps its state from call to call, even if it gives only the last step
 
     @contextmanager
-    def active(self) -> Iterator["Tracer"]:
+    def active(self) -> Iterator[Tracer]:
         token = _ACTIVE.set(self)
         try:
             yield self
         finally:
             _ACTIVE.reset(token)
 
-    def copy(self) -> "Tracer":
+    def copy(self) -> Tracer:
         """What it goes on to record leaves this one as it is."""
         return Tracer(**{name: copy(value) for name, value in vars(self).items()})
 

@@ -30,7 +30,7 @@ class Walk:
         except UnsupportedError as error:
             self.unsupported.setdefault(f"{kind} with {error}" if str(error) else kind, label)
             return UNKNOWN
-        except (NoRuleError, BatchError, NotConstantError, InconsistentError):
+        except NoRuleError, BatchError, NotConstantError, InconsistentError:
             raise
         except _FROM_BAD_NODES as error:
             raise InconsistentError(f"{label} is inconsistent: {error}") from error

@@ -36,13 +36,13 @@ class Sliding(NamedTuple):
     def outputs(self, size: Dim) -> Dim:
         return (size + self.before + self.after - self.span) // self.stride + 1
 
-    def same(self, size: Dim, extra_before: bool = False) -> "Sliding":
+    def same(self, size: Dim, extra_before: bool = False) -> Sliding:
         """Padded so that there is an output for each stride, begun or whole."""
         total = sizes.larger((-(-size // self.stride) - 1) * self.stride + self.span - size, 0)
         before = sizes.as_int(total - total // 2 if extra_before else total // 2)
         return self._replace(before=before, after=total - before)
 
-    def rounded_up(self, size: Dim) -> "Sliding":
+    def rounded_up(self, size: Dim) -> Sliding:
         """With a last, partial window, unless that would start in the padding."""
         outputs = sizes.smaller(
             self._replace(after=self.after + self.stride - 1).outputs(size), -(-(size + self.before) // self.stride)

@@ -8,7 +8,8 @@ cdef struct Cell:
     # Sizes count the elements of one row.
     Py_ssize_t input_size, output_size, state_size, product_size, tape_size, gates_size, dp_size
     Py_ssize_t itemsize, spare_size  # bytes
-    Matrix w_x, w_h
+    Matrix w_x  # absent where the input is the products already
+    Matrix w_h
     Matrix w_x_rest  # where the input weights come as two matrices, side by side
     Matrix w_last  # an LSTM's projection, or the part of a GRU's w_h for its candidate, where that goes apart
     char* w_small  # optional: w_h again, for `sweep_small`
@@ -43,7 +44,7 @@ cdef double read_cell(Reader* r, Step* step, Cell* cell, bint backward) noexcept
     gates.width, gates.bias = units, read_vector(r, units * (1 + is_sru), True)
     for gate in range(3):
         gates.peepholes[gate] = read_vector(r, units, gate == 0 or not gates.peepholes[0])
-    read_matrix(r, step, &cell.w_x, False)
+    read_matrix(r, step, &cell.w_x, not (backward or is_sru))
     read_matrix(r, step, &cell.w_x_rest, True)
     read_matrix(r, step, &cell.w_h, True)
     read_matrix(r, step, &cell.w_last, True)
@@ -52,9 +53,10 @@ cdef double read_cell(Reader* r, Step* step, Cell* cell, bint backward) noexcept
     cdef Py_ssize_t rest = cell.w_x_rest.depth if backward else cell.w_x_rest.width
     cdef Py_ssize_t apart = units * (is_gru and (backward or not gates.reset_after))
     gates.projected = is_lstm and cell.w_last.width
+    cdef bint takes_products = not cell.w_x.width and cell.input_size == products
     require(
-        r, has_shape(&cell.w_x, cell.input_size, products - rest, backward)
-        and has_shape(&cell.w_x_rest, cell.input_size, rest, backward)
+        r, (takes_products or has_shape(&cell.w_x, cell.input_size, products - rest, backward))
+        and has_shape(&cell.w_x_rest, cell.input_size, rest, backward) and (cell.w_x.width or not rest)
         and has_shape(&cell.w_h, outputs, 0 if is_sru else products - apart, backward)
         and has_shape(&cell.w_last, units, outputs if gates.projected else apart, backward)
         and (gates.projected or outputs == units) and (not is_sru or cell.input_size == units),
@@ -69,7 +71,8 @@ cdef double read_cell(Reader* r, Step* step, Cell* cell, bint backward) noexcept
     cell.gates_size = 6 * units if is_lstm else products if is_gru else units
     cell.dp_size = 6 * units + outputs if gates.projected else products + units * (is_gru or gates.peepholes[0] != NULL)
     cell.spare_size = (products + units + 32) // 16 * 16 * r.itemsize
-    return <double>(cell.input_size + outputs * (not is_sru)) * products + <double>gates.projected * units * outputs
+    cdef double depth = cell.input_size * (not takes_products) + outputs * (not is_sru)
+    return depth * products + <double>gates.projected * units * outputs
 
 
 cdef void hold_small(Reader* r, Cell* cell) noexcept nogil:
@@ -84,6 +87,8 @@ cdef void hold_small(Reader* r, Cell* cell) noexcept nogil:
 
 cdef inline void project(const Cell* cell, Rows x, Py_ssize_t count, Rows p, const Workspace* work) noexcept nogil:
     """Compute the input product, p, for any number of steps at once."""
+    if not cell.w_x.width:
+        return
     multiply(&cell.w_x, x, count, p, work)
     if cell.w_x_rest.width:
         multiply(&cell.w_x_rest, x, count, from_byte(p, cell.w_x.width * cell.itemsize), work)

@@ -13,13 +13,14 @@ from rnnstream.engine.core.structs cimport (
 )
 from rnnstream.kernels.structs cimport (
     BACKWARDS, DISTANT, FLUSH_SUBNORMALS, BackwardBatch, Batch, Formula, Function, Gates, Kernels, Moves, Packed,
-    Reduction, Rows, SmallSweep, fetch_line, float_mode, from_byte, from_row, no_rows, publish, release,
-    rows_at, set_float_mode, try_claim
+    Instruction, Place, Reduction, Rows, SmallSweep, fetch_line, float_mode, from_byte, from_row, no_rows, publish,
+    release, rows_at, set_float_mode, try_claim
 )
 
 include "rnnstream/engine/core/reader.pxi"
 include "rnnstream/engine/core/matrix.pxi"
 include "rnnstream/engine/core/steps.pxi"
+include "rnnstream/engine/core/fusion.pxi"
 include "rnnstream/engine/core/memories.pxi"
 include "rnnstream/engine/core/cells.pxi"
 include "rnnstream/engine/core/recurrence.pxi"

@@ -54,6 +54,7 @@ cdef Step* read_steps(Reader* r, Step* whole) noexcept nogil:
         whole.spare_size = max(whole.spare_size, step.spare_size * step.slots)
         whole.staging_size = max(whole.staging_size, step.staging_size)
         link[0], link = step, &step.next
+    fuse(r, &first)
     return first
 
 

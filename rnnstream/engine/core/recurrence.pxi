@@ -243,6 +243,8 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
             slots, frames_of(chunk, s.operands[X]), rows_at(chunk.work.spare, s.p_stride), no_rows(),
             from_byte(chunk.state, s.state), frames_of(chunk, s.operands[Y]), no_rows(), no_rows(),
         )
+        if not s.cell.w_x.width:
+            batch.p = batch.x
         if suits_small(&s.cell, slots, 1):
             small = SmallSweep(s.cell.w_small, slots, 1, batch.p, batch.state, batch.y, 0, 0)
             project(&s.cell, batch.x, slots, batch.p, &work)
@@ -260,7 +262,7 @@ cdef void run_recurrence(const Step* step, Chunk* chunk) noexcept nogil:
         frames = frames_of(chunk, s.operands[index])
         grids[index] = Grid(frames.data, frames.stride, s.operands[index].stride)
     if not s.backward:
-        grids[PRODUCTS] = Grid(chunk.work.spare, rows * s.p_stride, s.p_stride)
+        grids[PRODUCTS] = Grid(chunk.work.spare, rows * s.p_stride, s.p_stride) if s.cell.w_x.width else grids[X]
         project_all(s, grids, slots, &work)
     if s.final.value < 0:
         await_turn(chunk, -step.turn)

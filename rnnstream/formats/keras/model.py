@@ -32,7 +32,7 @@ class Entry:
     kind: str
     config: dict[str, Any]
     calls: list[Call] = field(default_factory=list)
-    parts: dict[str, "Entry"] = field(default_factory=dict)
+    parts: dict[str, Entry] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict)
     inputs: Any = None  # a model's, as it takes them: one Ref, or a list or dict
     outputs: Any = None

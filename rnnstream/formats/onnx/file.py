@@ -27,7 +27,7 @@ class Node(NamedTuple):
     reads: list[str]  # its inputs, and what its bodies read
 
     @property
-    def bodies(self) -> list["Body"]:
+    def bodies(self) -> list[Body]:
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
 
@@ -43,7 +43,7 @@ class Body(NamedTuple):
     def reads(self) -> list[str]:
         return [*(name for node in self.nodes for name in node.reads), *self.outputs]
 
-    def with_outputs(self, outputs: list[str]) -> "Body":
+    def with_outputs(self, outputs: list[str]) -> Body:
         wanted, nodes = set(outputs), []
         for node in reversed(self.nodes):
             if not wanted.isdisjoint(node.outputs):

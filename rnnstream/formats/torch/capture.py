@@ -63,10 +63,10 @@ class Traced(torch.Tensor):
     tracer: Tracer
     storage_: Storage
     version: int
-    parent: tuple["Traced", Any] | None  # what it was indexed from, and how
+    parent: tuple[Traced, Any] | None  # what it was indexed from, and how
 
     @staticmethod
-    def of(value: Any, storage: Storage | None = None) -> "Traced":
+    def of(value: Any, storage: Storage | None = None) -> Traced:
         with torch._C.DisableTorchFunction():
             traced = torch.empty((), dtype=TORCH_DTYPES.get(dtype_of(value)), device="meta").as_subclass(Traced)
         traced.value, traced.tracer, traced.storage_, traced.parent = value, active(), storage or Storage(), None

@@ -36,7 +36,7 @@ def evaluation_copy(module: torch.nn.Module) -> torch.nn.Module:
     for item in (item for part in parts.values() for key, item in vars(part).items() if key not in standard):
         try:
             copy.deepcopy(item, shared | parts)
-        except (TypeError, RuntimeError, copy.Error):
+        except TypeError, RuntimeError, copy.Error:
             shared[id(item)] = item
     return copy.deepcopy(module, shared).eval()
 

@@ -102,7 +102,7 @@ def _from_module(module: Any, dtype: Any, layouts: set[str]) -> list[Layer]:
     return layers
 
 
-def _simple_module(name: str, module: Any, weights: "_Weights", dtype: Any) -> Layer:
+def _simple_module(name: str, module: Any, weights: _Weights, dtype: Any) -> Layer:
     if name == "Linear" or (name == "Embedding" and module.max_norm is None):
         return _weighted(name, weights, dtype)
     if name == "LayerNorm" and len(module.normalized_shape) == 1:
@@ -124,7 +124,7 @@ def _simple_module(name: str, module: Any, weights: "_Weights", dtype: Any) -> L
     raise NeedsExampleError(f"There is no layer for {module!r}")
 
 
-def _weighted(kind: str, weights: "_Weights", dtype: Any, **options: Any) -> Layer:
+def _weighted(kind: str, weights: _Weights, dtype: Any, **options: Any) -> Layer:
     weight = weights.take("weight")
     if kind == "Embedding":
         return Embedding(weight, dtype=dtype)

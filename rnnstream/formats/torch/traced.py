@@ -67,7 +67,7 @@ class Example:
 
 
 class ModuleSource(Source):
-    def __init__(self, attempts: "Attempts", inputs: list[Input], batch_is_one: bool) -> None:
+    def __init__(self, attempts: Attempts, inputs: list[Input], batch_is_one: bool) -> None:
         super().__init__(inputs, batch_is_one)
         self.module, self.example, self.state, self.arrays = (
             attempts.module,

@@ -77,7 +77,7 @@ def run_direction(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     names, tensors = tuple(weights), tuple(weights.values())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, state, *tensors)):
-        return _Direction.apply(way, names, x, state, *tensors)  # type: ignore[no-untyped-call,no-any-return]
+        return _Direction.apply(way, names, x, state, *tensors)  # type: ignore[no-any-return]
     lines = state.detach().numpy().copy()
     (y,) = _lone_cell(way, names, tensors).advance(way.frames, x.detach().numpy(), lines)
     return torch.from_numpy(y), torch.from_numpy(lines)
