@@ -111,16 +111,17 @@ def rounding_errors(files: dict[str, dict]) -> list[float]:
     frames, session = speech_frames(file), onnxruntime_session(quantised(proto))
     frames = frames if isinstance(frames, dict) else dict.fromkeys(model.inputs, frames)
     exact, *ours = (model.with_precision(name).stream().process(frames) for name in ("float32", *ROUNDED))
-    exact, *ours = (next(iter(y.values())) if isinstance(y, dict) else y for y in (exact, *ours))
+    # DeepFilterNet's first outputs come before any large matrix.
+    port = "emb" if "emb" in model.outputs else next(iter(model.outputs))
+    exact, *ours = (y[port] if isinstance(y, dict) else y for y in (exact, *ours))
     if "state_outputs" not in model.metadata:
-        axis = arguments["time_axis"]
-        theirs = np.moveaxis(session.run(None, {k: np.moveaxis(x, 0, axis) for k, x in frames.items()})[0], axis, 0)
+        theirs = session.run([port], {k: np.moveaxis(x, 0, arguments["time_axis"]) for k, x in frames.items()})[0]
     else:
-        theirs, state, names = [], {}, [port.name for port in session.get_outputs()]
+        theirs, state, pairs = [], {}, model.metadata["state_outputs"]
         for t in range(len(exact)):
-            results = session.run(None, feeds_for(model, arguments, {k: x[t] for k, x in frames.items()}) | state)
-            state = {source: results[names.index(target)] for source, target in model.metadata["state_outputs"].items()}
-            theirs.append(results[0])
+            feeds = feeds_for(model, arguments, {name: x[t] for name, x in frames.items()})
+            y, *rest = session.run([port, *pairs.values()], feeds | state)
+            theirs, state = [*theirs, y], dict(zip(pairs, rest, strict=True))
     return [abs(np.reshape(y, exact.shape) - exact).max() / abs(exact).max() for y in (*ours, theirs)]
 
 

@@ -120,7 +120,7 @@ def _untake(setting: tuple[int, range | Array], d: Array, shapes: list[Shape], *
     elif len(np.unique(indices)) == len(indices):
         gradient[(slice(None),) * axis + (indices,)] = d
     else:
-        np.add.at(gradient, (slice(None),) * axis + (indices,), d)  # type: ignore[arg-type]
+        np.add.at(gradient, (slice(None),) * axis + (indices,), d)
     return gradient
 
 

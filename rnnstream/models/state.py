@@ -233,7 +233,7 @@ class StateLayout:
     def unpack_gradient(self, lines: Array, batched: bool) -> State:
         if self._map.places is not None:
             visible = np.zeros((len(lines), self._map.visible), self.dtype)
-            np.add.at(visible, (slice(None), self._map.sources), lines)  # type: ignore[arg-type]
+            np.add.at(visible, (slice(None), self._map.sources), lines)
             lines = self._in_line_order(visible)
         return self.unpack(lines, batched)
 

@@ -54,7 +54,9 @@ def _emit(node: Elementwise | Exact, tensors: list[Tensor], dtype: np.dtype[Any]
         lead = max((0, 1), key=lambda k: (not tracer.is_constant(tensors[k].addresses), tensors[k].addresses.size))
     order = memory_order(spread[lead])
     (result,) = tracer.emit(node, [addresses.transpose(order).reshape(-1, 1) for addresses in spread], 1)
-    return tensors[0].holding(result.reshape([shape[axis] for axis in order]).transpose(np.argsort(order)), dtype)
+    return tensors[0].holding(
+        result.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist()), dtype
+    )
 
 
 def with_axis_innermost(x: Tensor, axis: int) -> Tensor:

@@ -87,7 +87,8 @@ def _keepers(tracer: Tracer, memories: Mapping[str, Memory]) -> set[Op]:
     """Along time, each element of state must be exactly what some node passes from step to step."""
     if not memories:
         return set()
-    old, new = (np.concatenate([np.empty(0, np.int64), *(link[k] for link in tracer.links)]) for k in (0, 1))
+    old = np.concatenate([np.empty(0, np.int64), *(link.old for link in tracer.links)])
+    new = np.concatenate([np.empty(0, np.int64), *(link.new for link in tracer.links)])
     successors = dict(zip(old.tolist(), new.tolist(), strict=True))
     for name, memory in memories.items():
         if [successors.get(address) for address in memory.old.reshape(-1).tolist()] != memory.new.reshape(-1).tolist():

@@ -50,7 +50,10 @@ def _contracted(a: Array | Constant, b: Array | Constant, constant: tuple[bool, 
     if not k:
         return np.full((groups, m, n), ZERO, np.int64)
     assert isinstance(b, np.ndarray)
-    turns_a, turns_b = (min(x.shape[1:]) > 1 and memory_order(x[0]) == [1, 0] for x in (a, b))
+    # A constant is laid out anew, in whichever order is asked for.
+    turns_a, turns_b = (
+        min(x.shape[1:]) > 1 and memory_order(x[0]) == [1, 0] and not active().is_constant(x) for x in (a, b)
+    )
     operands = [(x.swapaxes(1, 2) if turns else x).reshape(groups, -1) for x, turns in ((a, turns_a), (b, turns_b))]
     node = PairProduct(a=FIRST, b=SECOND, depth=k, turns_a=turns_a, turns_b=turns_b)
     return active().emit(node, operands, m * n)[0].reshape(groups, m, n)

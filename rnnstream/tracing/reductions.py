@@ -67,7 +67,9 @@ def _within_frame(x: Tensor, reduction: str, axes: Sequence[int], scale: float) 
     units = [axis for axis in range(x.ndim) if axis not in order]
     matrix = addresses.transpose(units + outer + folded + inner).reshape(-1, terms * width)
     (result,) = tracer.emit(Reduce(x=FIRST, reduction=reduction, terms=terms, scale=scale), [matrix], width)
-    result = result.reshape([addresses.shape[axis] for axis in outer + inner]).transpose(np.argsort(outer + inner))
+    result = result.reshape([addresses.shape[axis] for axis in outer + inner]).transpose(
+        np.argsort(outer + inner).tolist()
+    )
     return x.holding(result.reshape(shape))
 
 
@@ -77,7 +79,7 @@ def reduce(x: Operand, reduction: str, axis: Any = None, keepdims: bool = False,
     if not isinstance(x, Tensor):
         x = square(x) if reduction == "sum_squares" else x
         if reduction == "largest" and x.size:
-            return np.asarray(np.max(active().numbers(x), axes, keepdims=keepdims))
+            return np.asarray(np.maximum.reduce(active().numbers(x), axes, keepdims=keepdims))
         if reduction == "largest":
             raise UnsupportedError("an empty tensor")
         for index in axes:
@@ -106,7 +108,7 @@ def max(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
 
 def min(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
     if not isinstance(x, Tensor):
-        return np.asarray(np.min(active().numbers(x), axes_of(x, axis), keepdims=keepdims))
+        return np.asarray(np.minimum.reduce(active().numbers(x), axes_of(x, axis), keepdims=keepdims))
     return negative(max(negative(x.changed(dtype=FLOAT32)), axis, keepdims)).changed(dtype=x.dtype)
 
 
@@ -154,7 +156,7 @@ def _normalised(x: Tensor, axes: Sequence[int], node: Normalise) -> Tensor:
     order = sorted(memory_order(x.addresses), key=lambda axis: axis in axes)
     moved, width = x.addresses.transpose(order), math.prod(x.addresses.shape[axis] for axis in axes)
     (result,) = active().emit(node, [moved.reshape(-1, width)], width)
-    return x.holding(result.reshape(moved.shape).transpose(np.argsort(order)))
+    return x.holding(result.reshape(moved.shape).transpose(np.argsort(order).tolist()))
 
 
 def softmax(x: Operand, axis: Any = -1, logarithm: bool = False) -> Any:

@@ -104,9 +104,9 @@ cdef void take_step(const Recurrence* s, const Sweep* sweep, const Workspace* wo
 
 
 cdef inline bint suits_small(const Cell* cell, Py_ssize_t rows, Py_ssize_t steps) noexcept nogil:
-    """Past one vector of units, its padding pays only where each step waits for the last."""
-    cdef Py_ssize_t lanes = cell.kernels.lanes
-    return cell.w_small and (cell.gates.width <= lanes or (steps > 1 and rows * cell.gates.width <= 4 * lanes))
+    """It pays where a step waits for the last, or for the stores of less than a vector. Else the tiles are faster."""
+    cdef Py_ssize_t lanes = cell.kernels.lanes, width = cell.gates.width
+    return cell.w_small and (width < lanes or rows * width <= 4 * lanes or (rows == 1 and steps > 1))
 
 
 cdef void run_small(const Cell* cell, const Sweep* sweep, double cost, Watch* watch) noexcept nogil:

@@ -2,13 +2,18 @@
 #
 # Each sum has the tile's order and each update is the cell's own, so the bits are those of the general path.
 
+cdef enum:
+    MOST_VECTORS = 6 - LANES // 16 * 3
+
+
 cdef inline Py_ssize_t vectors_of(const Gates* cell) noexcept nogil:
     return <size_t>(cell.width + LANES - 1) // LANES
 
 
 cdef Py_ssize_t small_size(const Gates* cell, int gates) noexcept nogil:
     """The bytes that `pack_small` fills, or 0 if `sweep_small` cannot run the cell."""
-    if DOUBLE or not cell.plain or vectors_of(cell) > 3:
+    # With 16 registers, GCC spills the sums of an LSTM of five vectors.
+    if DOUBLE or not cell.plain or vectors_of(cell) > MOST_VECTORS or (vectors_of(cell) * gates == 20 > SUMS):
         return 0
     return cell.width * gates * vectors_of(cell) * sizeof(vec)
 
@@ -47,41 +52,64 @@ cdef inline vec next_output(
     return lstm_v.o * lstm_v.h
 
 
+cdef struct Registers:
+    # By vector of units, numbered through all rows.
+    vec carried[6]
+    vec last[6]
+    vec fresh[6]
+
+
+cdef inline Py_ssize_t units_in(const Gates* cell, int vector, const int vectors) noexcept nogil:
+    return cell.width - (vectors - 1) * LANES if vector % vectors == vectors - 1 else LANES
+
+
+cdef inline void advance_vectors(
+    const Gates* cell, const real* w, Rows p, Rows y, Registers* v, const int gates, const int vectors,
+    const int first, const int end
+) noexcept nogil:
+    cdef vec q[4 * 6]
+    cdef Py_ssize_t k, j, n
+    cdef int i, gate
+    for i in range(first * gates, end * gates):
+        q[i] = splat(0)
+    for k in range(cell.width if first < end else 0):
+        for i in range(first, end):
+            for gate in range(gates):
+                q[i * gates + gate] = muladd(
+                    splat((<const real*>&v.last[i - i % vectors])[k]),
+                    load(w + ((k * gates + gate) * vectors + i % vectors) * LANES), q[i * gates + gate],
+                )
+    for i in range(first, end):
+        j, n = i % vectors * LANES, units_in(cell, i, vectors)
+        v.fresh[i] = next_output(cell, gates, row_of(p, i // vectors) + j, &q[i * gates], &v.carried[i], j, n)
+        put(row_of(y, i // vectors) + j, v.fresh[i], n)
+
+
 cdef inline void sweep_rows(
     const Gates* cell, const SmallSweep* s, Py_ssize_t first, const int gates, const int vectors, const int rows
 ) noexcept nogil:
     """The last three arguments are constants wherever this is inlined."""
-    cdef vec q[SUMS]
-    cdef vec carried[SUMS]
-    cdef vec last[SUMS]
-    cdef Rows p = from_row(s.p, first), y = from_row(s.y, first), state = from_row(s.state, first)
-    cdef Py_ssize_t k, j, n, width = cell.width, tail = width - (vectors - 1) * LANES, y_at = width * (gates == 4)
-    cdef const real* w
-    cdef int i, gate
-    for i in range(rows * vectors):
-        j, n = i % vectors * LANES, tail if i % vectors == vectors - 1 else LANES
-        carried[i], last[i] = get(row_of(state, i // vectors) + j, n), get(row_of(state, i // vectors) + y_at + j, n)
+    cdef Registers v
+    cdef Rows p = from_row(s.p, first), y = from_row(s.y, first)
+    cdef Py_ssize_t n, y_at = cell.width * (gates == 4)
+    cdef real* state
+    cdef int i, count = rows * vectors
+    # Sums that do not fit in the registers go in two halves.
+    cdef int half = count if count * gates <= SUMS else (count + 1) // 2
+    for i in range(count):
+        state, n = row_of(s.state, first + i // vectors) + i % vectors * LANES, units_in(cell, i, vectors)
+        v.carried[i], v.last[i] = get(state, n), get(state + y_at, n)
     for _ in range(s.steps):
-        for i in range(rows * vectors * gates):
-            q[i] = splat(0)
-        for k in range(width):
-            w = <const real*>s.w + k * gates * vectors * LANES
-            for i in range(rows * vectors):
-                for gate in range(gates):
-                    q[i * gates + gate] = muladd(
-                        splat((<const real*>&last[i - i % vectors])[k]),
-                        load(w + (gate * vectors + i % vectors) * LANES), q[i * gates + gate],
-                    )
-        for i in range(rows * vectors):
-            j, n = i % vectors * LANES, tail if i % vectors == vectors - 1 else LANES
-            last[i] = next_output(cell, gates, row_of(p, i // vectors) + j, &q[i * gates], &carried[i], j, n)
-            put(row_of(y, i // vectors) + j, last[i], n)
+        advance_vectors(cell, <const real*>s.w, p, y, &v, gates, vectors, 0, half)
+        advance_vectors(cell, <const real*>s.w, p, y, &v, gates, vectors, half, count)
+        for i in range(count):
+            v.last[i] = v.fresh[i]
         p.data, y.data = p.data + s.next_p, y.data + s.next_y
-    for i in range(rows * vectors):
-        j, n = i % vectors * LANES, tail if i % vectors == vectors - 1 else LANES
+    for i in range(count):
+        state, n = row_of(s.state, first + i // vectors) + i % vectors * LANES, units_in(cell, i, vectors)
         if gates == 4:
-            put(row_of(state, i // vectors) + j, carried[i], n)
-        put(row_of(state, i // vectors) + y_at + j, last[i], n)
+            put(state, v.carried[i], n)
+        put(state + y_at, v.last[i], n)
 
 
 cdef inline void sweep_of_shape(
@@ -105,8 +133,14 @@ cdef inline void sweep_of_kind(const Gates* cell, const SmallSweep* s, const int
         sweep_of_shape(cell, s, gates, 1)
     elif vectors_of(cell) == 2:
         sweep_of_shape(cell, s, gates, 2)
-    else:
+    elif vectors_of(cell) == 3 or MOST_VECTORS == 3:
         sweep_of_shape(cell, s, gates, 3)
+    elif vectors_of(cell) == 4:
+        sweep_of_shape(cell, s, gates, 4)
+    elif vectors_of(cell) == 5:
+        sweep_of_shape(cell, s, gates, 5)
+    else:
+        sweep_of_shape(cell, s, gates, 6)
 
 
 cdef void sweep_small(const Gates* cell, int gates, const SmallSweep* s) noexcept nogil:
