@@ -108,6 +108,11 @@ PRIMITIVE ints splat_int(int32_t n) { return n - (ints){0}; }
 #if defined(X86) && defined(__AVX512VNNI__)
 enum { BYTE_OFFSET = 128 };
 PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(a)); return sum; }
+#elif defined(X86) && VECTOR_BYTES == 32
+/* No factor is -128, so with the sign moved over to `w` a pair's sum cannot saturate. */
+enum { BYTE_OFFSET = 0 };
+PRIMITIVE ints byte_pairs(ints a, ints w) { return (ints)X86(maddubs_epi16)(X86(abs_epi8)((longs)a), X86(sign_epi8)((longs)w, (longs)a)); }
+PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { return dot_pairs(byte_pairs(a, w), splat_int(0x10001), sum); }
 #elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
 enum { BYTE_OFFSET = 0 };
 PRIMITIVE ints dot_quads(ints a, ints w, ints sum) { return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)w); }

@@ -231,6 +231,12 @@ cdef inline void exchange_lines(
     if their_step == sequence.element == size:
         one.kernels.copy(theirs if role == Role.READ else ours, ours if role == Role.READ else theirs, lines, count)
         return
+    if lines > 2 and theirs.stride == sequence.element == size:
+        if role == Role.READ:
+            one.kernels.transpose(rows_at(theirs.data, their_step), ours, count, lines)
+        else:
+            one.kernels.transpose(ours, rows_at(theirs.data, their_step), lines, count)
+        return
     if lines > 2 and 0 < llabs(theirs.stride) < llabs(their_step):
         # Time is the caller's fastest axis, so go along it.
         lines, count = count, lines
