@@ -14,6 +14,7 @@ SECTIONS = {
     "small": ("small", ()),
     "models": ("models", ()),
     "modules": ("modules", ()),
+    "tables": ("tables", ()),
     "audio": ("audio", ()),
     "bandwidth": ("bandwidth", ()),
     "realtime": ("realtime", ()),

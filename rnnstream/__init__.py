@@ -5,6 +5,7 @@ import sys
 from rnnstream.engine.config import get_include, get_library, show_config
 from rnnstream.formats.load import load
 from rnnstream.formats.torch.importer import from_torch
+from rnnstream.integrations.tables import score
 from rnnstream.layers.activation import Activation
 from rnnstream.layers.audio import OverlapAdd, SlidingWindow
 from rnnstream.layers.base import Layer
@@ -54,5 +55,6 @@ __all__ = [
     "get_include",
     "get_library",
     "load",
+    "score",
     "show_config",
 ]

@@ -1,4 +1,5 @@
 import io
+import signal
 import subprocess
 import sys
 import time
@@ -13,27 +14,11 @@ from test_real_time import peak_bytes
 from zoo import build, normal, shared
 
 import rnnstream as rs
-from rnnstream.cli.main import main
 
 soundfile = pytest.importorskip("soundfile")
 pytestmark = pytest.mark.once
 MODEL = build("stack", 2, 5).model
 X = normal(30, 2).round(3)
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that has MODEL as m, and returns its output or, if it must fail, its error."""
-    monkeypatch.chdir(tmp_path)
-    MODEL.with_metadata({"sample_rate": 8000}).save("m")
-
-    def run(*arguments, fails=False):
-        status, (out, err) = main(list(map(str, arguments))), capsys.readouterr()
-        assert status == fails, err
-        assert err.count("\n") == fails
-        return err if fails else out
-
-    return run
 
 
 def table(text):
@@ -98,7 +83,7 @@ ROWS = [f"{a!s},{b!s}" for a, b in X]
     ("text", "flags"),
     [
         ("\ufeffLeft,Right\r\n" + "\r\n".join(ROWS), []),
-        ("Sensor log 2024\n\nleft;right;\n" + ";\n;;\n".join(ROWS).replace(",", ";") + ";\n", []),
+        ("Sensor log 2024\n\nleft;right;\n" + ";\n\n".join(ROWS).replace(",", ";") + ";\n;;\n", []),
         ("\n".join(ROWS).replace(",", "\t"), []),
         ("\n".join(ROWS).replace(",", "   "), []),
         ("\n".join(ROWS).replace(",", ";").replace(".", ","), ["--decimal-comma"]),
@@ -115,7 +100,8 @@ def test_csv_as_people_save_it(cli, tmp_path, text, flags):
     [
         ("1,2\n3,x\n", "line 2: column 2 holds 'x'"),
         ("1,oops\n3,4\n", "line 1: column 2 holds 'oops'"),
-        ("1,2\n3,\n4,5\n", "line 2: it has 1 values"),
+        ("1,2\n3,\n4,5\n", "line 2: column 2 is missing"),
+        ("1,2\n3\n4,5\n", "line 2: it has 1 values"),
         ("1,2\n3,4,5\n", "line 2: it has 3 values"),
         ("1,5;2\n3;4\n", "--decimal-comma"),
         ("1,2,3\n", "has 3 channels or columns, but the model takes 2"),
@@ -161,6 +147,8 @@ def test_a_state_file_resumes_in_the_middle_of_a_frame(cli):
         outputs.append(table(cli("run", "framed", "x.npy", "--hop", 4, "--state", "s")))
     assert_array_equal(np.concatenate(outputs), rs.load("framed").run(rs.Framer(6, 4).push(samples)).y)
     assert "other weights" in cli("run", "m", "x.npy", "--state", "s", fails=True)
+    for other in (["--hop", 5], ["--hop", 6], []):
+        assert "another --hop" in cli("run", "framed", "x.npy", *other, "--state", "s", fails=True)
 
 
 @pytest.mark.parametrize("name", ["bidirectional_stack", "last"])
@@ -195,6 +183,34 @@ def test_a_pipe_answers_each_frame_as_it_arrives(cli):
             assert_array_equal(np.frombuffer(process.stdout.read(8), np.float32), expected)
         assert b"3 bytes" in process.communicate(b"odd")[1]
     assert process.returncode == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_on_a_pipe_saves_the_state_of_the_last_answer(cli, tmp_path, number):
+    command = [sys.executable, "-m", "rnnstream", "run", "m", "-", "--state", "s"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(X.tobytes() + b"odd")
+        process.stdin.flush()
+        assert len(process.stdout.read(X.nbytes)) == X.nbytes
+        process.send_signal(number)
+        assert process.wait(20) == 128 + number
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m", "s"]
+    assert rs.State.from_bytes((tmp_path / "s").read_bytes()) == MODEL.run(X).state
+
+
+def test_a_damaged_wav_gives_what_it_has_or_an_error(cli, tmp_path):
+    soundfile.write("x.wav", X / 8, 8000, "PCM_16")
+    data, samples = (tmp_path / "x.wav").read_bytes(), soundfile.read("x.wav", dtype="int16")[0]
+    np.save("x.npy", samples)
+    assert cli("run", "m", "x.npy") == cli("run", "m", "x.wav")
+    np.save("x.npy", samples.astype(np.int32))
+    assert "must hold int16" in cli("run", "m", "x.npy", fails=True)
+    (tmp_path / "x.wav").write_bytes(data[:40] + bytes(4) + data[44:])
+    assert "says that it has no samples" in cli("run", "m", "x.wav", fails=True)
+    (tmp_path / "x.wav").write_bytes(data[:-40])
+    done = subprocess.run([sys.executable, "-m", "rnnstream", "run", "m", "x.wav"], capture_output=True, text=True)
+    assert "cut short, at 80 of 120 bytes" in done.stderr
+    assert_array_equal(table(done.stdout), MODEL.run(samples[:20] / 32768).y)
 
 
 def test_silero_from_the_command_line(cli):

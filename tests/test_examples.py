@@ -121,8 +121,8 @@ def python_in(page):
     "page", [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if python_in(p)], ids=lambda p: p.name
 )
 def test_the_manual(page, tmp_path):
-    if "torch" in python_in(page):
-        pytest.importorskip("torch")
+    for module in re.findall(r"^import (torch|pandas)", python_in(page), re.M):
+        pytest.importorskip(module)
     for name in set(re.findall(r'"([\w.-]+\.(?:onnx|h5|json|nam))"', python_in(page))):
         shutil.copy(next(shared("models").glob(f"*/{name}")), tmp_path)
     result = subprocess.run([sys.executable, "-c", python_in(page)], cwd=tmp_path, capture_output=True, text=True)

@@ -123,6 +123,17 @@ def test_a_restart_gives_the_output_of_an_unbroken_run(spark, tmp_path):
         assert_array_equal([row.output for row in rows], MODEL.run(x[key]).y)
 
 
+def test_a_window_slides_also_across_a_restart(spark, tmp_path):
+    model, x = build("bidirectional_last", 3, 5).model.with_metadata({"window": 4}), normal(7, 3)
+    expected = [model.run(x[t - 3 : t + 1]).y for t in range(3, 7)]
+    feed, rows = Feed(spark, tmp_path, model), [("a", t, x[t].tolist()) for t in range(7)]
+    feed.run(rows[:2])
+    df = spark.createDataFrame([(x.tolist(),)], "x array<array<float>>")
+    for y in [row.output for row in feed.run(rows[2:5], rows[5:])], on_spark.score(df, model, "x", window=4).first()[1]:
+        assert np.isnan(y[:3]).all()
+        assert_array_equal(y[3:], expected)
+
+
 def test_an_idle_key_expires_also_across_a_restart(spark, tmp_path):
     feed, frame = Feed(spark, tmp_path, expiry=timedelta(milliseconds=50)), [1.0, 2.0, 3.0]
     feed.run([("a", 1, frame), ("c", 1, frame)])

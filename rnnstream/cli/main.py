@@ -8,10 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NoReturn
 
+from rnnstream.common.arrays import as_count
 from rnnstream.formats.advice import MissingArgumentsError
 from rnnstream.formats.load import load
 from rnnstream.graph.plan import DTYPES
 from rnnstream.models.model import Model
+from rnnstream.scoring.choice import NeedsWindowError
+from rnnstream.scoring.grouping import MISSING
 
 # The flag for each of load()'s arguments that is a dict.
 NAMED_FLAGS = {"state": "--pair", "constants": "--constant", "shapes": "--shape", "time_axis": "--time-axis"}
@@ -37,8 +40,12 @@ def numbers(text: str) -> Any:
     return values if len(values) > 1 else values[0]
 
 
+def window(text: str) -> int | str:
+    return text if text == "all" else as_count("--window", int(text))
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX, Keras, amp or safetensors file")
+    parser.add_argument("model", help="an ONNX, Keras, Deeplearning4j, amp or safetensors file")
     group = parser.add_argument_group("loading")
     group.add_argument("--precision", dest="dtype", choices=DTYPES)
     group.add_argument(
@@ -78,17 +85,31 @@ def build_parser() -> Parser:
     convert = command("convert", "Save a model in rnnstream's own format.")
     convert.add_argument("out", help="the file to write")
     convert.add_argument("--steps", type=int, help="the one length to save, for a model that is traced for each")
-    run = command("run", "Stream a file, or standard input, through a model.")
-    run.add_argument("input", help="a .wav, .npy or .csv file, or - for raw float32 frames on standard input")
+    run = command("run", "Run a file, or standard input, through a model.")
+    run.add_argument("input", help="a .csv, .parquet, .wav or .npy file, or - for raw float32 frames on standard input")
     run.add_argument(
-        "-o", "--output", help="a .wav, .npy or .csv file; by default CSV, or raw float32 for -, on standard output"
+        "-o", "--output", help="a file of one of those kinds; by default CSV, or raw float32 for -, on standard output"
     )
     run.add_argument("--hop", type=int, help="cut one channel into the model's frames, one every HOP samples")
     for sub in convert, run:
         sub.add_argument("--sample-rate", type=int, metavar="HZ", help="the model's, where its file states none")
         sub.add_argument("--delay", type=int, metavar="SAMPLES", help="it maps blocks of samples, this late")
-    run.add_argument("--columns", help="CSV: which to read, by name or by number from 1, separated by commas")
-    run.add_argument("--decimal-comma", action="store_true", help="CSV: numbers are written as 1,5")
+    table = run.add_argument_group(
+        "tables", "Columns go by name, by number from 1, or as FIRST:LAST, with commas between."
+    )
+    table.add_argument("--columns", help="the model's features; by default all that no other flag names")
+    table.add_argument("--by", metavar="COLUMNS", help="the id, which tells sequences apart")
+    table.add_argument("--time", metavar="COLUMN", help="orders each sequence: numbers, or times in ISO 8601")
+    table.add_argument("--keep", metavar="COLUMNS", help="to copy to the output")
+    table.add_argument(
+        "--window", type=window, metavar="ROWS", help="run the window that ends at each row, or all: each id's sequence"
+    )
+    table.add_argument(
+        "--missing", choices=MISSING, default="error", help="a gap is an error, or its row is skipped, or it is fed in"
+    )
+    table.add_argument("--threads", type=int, default=1, help="the most to use")
+    table.add_argument("--decimal-comma", action="store_true", help="CSV: numbers are written as 1,5")
+    table.add_argument("--skip", type=int, metavar="LINES", help="CSV: the lines before the data, with any header")
     run.add_argument(
         "--state", dest="state_file", metavar="FILE", help="resume from FILE if it exists, and save to it at the end"
     )
@@ -144,12 +165,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except MissingArgumentsError as error:
         message = error.problem + f" Use {' or '.join(map(as_flags, error.calls))}" * bool(error.calls)
+    except NeedsWindowError as error:
+        message = f"{error.problem} Pass --window, with the number of rows that it was trained on, or all."
     except BrokenPipeError:
         # The reader has left. Keep Python from complaining again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        return getattr(stop, "status", 130)
     except (ValueError, TypeError, IndexError, OSError, ImportError, RuntimeError, MemoryError) as error:
         message = str(error) or type(error).__name__
     print("rnnstream:", *"".join(c if c.isprintable() else " " for c in message).split(), file=sys.stderr)

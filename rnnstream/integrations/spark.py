@@ -4,7 +4,6 @@ A frame is an array of numbers, or one number for a model that takes a single fe
 Every executor needs rnnstream installed.
 """
 
-import math
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -14,26 +13,21 @@ import numpy as np
 from rnnstream.common.arrays import Array
 from rnnstream.common.container import read_safetensors
 from rnnstream.common.extras import require
-from rnnstream.graph.lengths import T
 from rnnstream.models.model import Model
-from rnnstream.models.per_length import PerLengthModel
-from rnnstream.models.state import State
+from rnnstream.scoring.choice import scorer_for
+from rnnstream.scoring.scorer import Arrays, Scorer
+from rnnstream.scoring.sequences import WholeSequences
 
 types = require("pyspark.sql.types", "spark")
 pa = require("pyarrow", "spark")
 pd = require("pandas", "spark")
 
-MOST_PADDED_NUMBERS = 2**22  # in one call
 DEADLINE = "expires at"  # a note in a key's saved state, in milliseconds of processing time
 
 
-def _sizes(model: Model) -> tuple[int, int]:
-    if isinstance(model, PerLengthModel) or len(model.inputs | model.given) > 1 or len(model.outputs) > 1:
-        raise ValueError("On Spark a model must have one input and one output, and not be traced for each length.")
-    if model._graph.outputs[0].length not in (T, None):
-        raise ValueError("On Spark a model must give an output for each frame, or one for the whole sequence.")
-    (frame,), (result,) = model.inputs.values(), model.outputs.values()
-    return math.prod(frame), math.prod(result)
+def _check_ports(model: Model) -> None:
+    if len(model.inputs | model.given) > 1 or len(model.outputs) > 1:
+        raise ValueError("On Spark a model must have one input and one output.")
 
 
 def _frame_type(model: Model) -> Any:
@@ -64,43 +58,42 @@ def _as_lists(values: Any, lengths: Array, null: Array | None = None) -> Any:
     return pa.ListArray.from_arrays(offsets, values, mask=None if null is None else pa.array(null))
 
 
-def _score_batch(model: Model, column: Any, name: str, threads: int) -> Any:
-    (width, output_width), collapses = _sizes(model), not model._graph.outputs[0].length
-    frames, lengths = _frames(column.flatten(), width, name), np.asarray(column.value_lengths().fill_null(0))
-    null, starts = np.asarray(column.is_null()), np.cumsum(lengths) - lengths
-    outputs = np.zeros((len(lengths) if collapses else len(frames), output_width), model.dtype)
-    waiting, frame = np.argsort(-lengths, kind="stable"), model._graph.inputs[0].features
-    while len(waiting):
-        # Rows of like length share a call, so that padding stays bounded.
-        steps = int(lengths[waiting[0]])
-        rows, waiting = np.split(waiting, [max(1, MOST_PADDED_NUMBERS // (max(steps, 1) * max(width, output_width)))])
-        live = np.arange(steps)[:, None] < lengths[rows]
-        places, x = (starts[rows] + np.arange(steps)[:, None])[live], np.empty((*live.shape, width), model.dtype)
-        x[live] = frames[places]
-        y = model.run(x.reshape(*live.shape, *frame), max_ts_length=lengths[rows], layout="TNS", threads=threads).y
-        y = y.reshape(1 if collapses else steps, len(rows), output_width)
-        outputs[rows if collapses else places] = y[0] if collapses else y[live]
-    if collapses:
-        return _as_lists(pa.array(outputs[~null].reshape(-1)), output_width * ~null, null)
-    return _as_lists(_as_lists(pa.array(outputs.reshape(-1)), np.full(len(outputs), output_width)), lengths, null)
+def _gives_one(scorer: Scorer) -> bool:
+    return isinstance(scorer, WholeSequences) and scorer.outputs[0].length is None
 
 
-def score(df: Any, model: Model, input_col: str, output_col: str = "output", *, threads: int = 1) -> Any:
+def _score_batch(scorer: Scorer, column: Any, name: str) -> Any:
+    frames, lengths = _frames(column.flatten(), scorer.width, name), np.asarray(column.value_lengths().fill_null(0))
+    null, width, outputs = np.asarray(column.is_null()), scorer.output_width, scorer.run(frames, lengths)
+    if not _gives_one(scorer):
+        return _as_lists(_as_lists(pa.array(outputs.reshape(-1)), np.full(len(outputs), width)), lengths, null)
+    lasts = np.empty((len(lengths), width), outputs.dtype)
+    lasts[lengths > 0] = outputs[np.cumsum(lengths)[lengths > 0] - 1]
+    if (is_empty := (lengths == 0) & ~null).any():
+        lasts[is_empty] = scorer.model.run(np.zeros((0, 1, *scorer.inputs[0].features)), layout="TNS").y.ravel()
+    return _as_lists(pa.array(lasts[~null].reshape(-1)), width * ~null, null)
+
+
+def score(
+    df: Any, model: Model, input_col: str, output_col: str = "output", *, window: int | None = None, threads: int = 1
+) -> Any:
     """Add a column with the model's outputs for the sequence of frames in each row of `input_col`.
 
     It has an array for each frame or, if the model ends in `Last`, one array. A null sequence gives null.
+    With `window`, each frame has the result of the window that ends there, and NaN before the first is full.
     """
-    _sizes(model)
+    _check_ports(model)
+    scorer = scorer_for(model, "all" if window is None else window, threads)
     _check_columns(df, [input_col], [output_col])
     if not isinstance(df.schema[input_col].dataType, types.ArrayType):
         raise ValueError(
             f"{input_col!r} must be an array of frames, got {df.schema[input_col].dataType.simpleString()}."
         )
-    output_type = types.ArrayType(_frame_type(model)) if model._graph.outputs[0].length else _frame_type(model)
+    output_type = _frame_type(model) if _gives_one(scorer) else types.ArrayType(_frame_type(model))
 
     def score_batches(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            yield batch.append_column(output_col, _score_batch(model, batch[input_col], input_col, threads))
+            yield batch.append_column(output_col, _score_batch(scorer, batch[input_col], input_col))
 
     return df.mapInArrow(score_batches, types.StructType([*df.schema, types.StructField(output_col, output_type)]))
 
@@ -119,13 +112,16 @@ def _time_conversions(kind: Any) -> tuple[str, str]:
     return "time", f"CAST(time AS {kind.simpleString()})"
 
 
-def _feed(stream: Any, frames: Array) -> list[Array | None]:
+def _feed(scorer: Scorer, frames: Array, memory: Arrays) -> list[Array | None]:
     """Return each frame's output, or None where the model refuses it for a token out of range."""
+    trial = {name: array.copy() for name, array in memory.items()}
     try:
-        return list(stream.process(frames).reshape(len(frames), -1))
+        outputs = scorer.run(frames, np.array([len(frames)]), memory=trial)
     except IndexError:
-        # A failed call changes nothing, so each half can be tried in turn.
-        return [None] if len(frames) == 1 else [y for half in np.array_split(frames, 2) for y in _feed(stream, half)]
+        halves = np.array_split(frames, 2)
+        return [None] if len(frames) == 1 else [y for half in halves for y in _feed(scorer, half, memory)]
+    memory.update(trial)
+    return list(outputs)
 
 
 def stream_by_key(
@@ -137,6 +133,7 @@ def stream_by_key(
     output_col: str = "output",
     *,
     expiry: timedelta | None = timedelta(hours=1),
+    window: int | None = None,
     carry: bool = False,
 ) -> Any:
     """Run one stream of the model for each key of a streaming DataFrame that has one frame in each row.
@@ -149,9 +146,12 @@ def stream_by_key(
     - "late": it is older than its key's state, so it was not fed in and has no output.
     - "invalid": its time or frame is null, or its frame has the wrong size, is not finite or holds a token out
       of range. Nor was it fed in.
+
+    `window` and `carry` are those of `rnnstream.score`.
     """
-    (width, _), (frame_shape,) = _sizes(model), model.inputs.values()
-    model.stream(carry=carry)
+    _check_ports(model)
+    scorer = scorer_for(model, window, carry=carry)
+    scorer.check_resumable()
     _check_columns(df, [key_col, time_col, input_col], [])
     _check_columns(df.select(key_col, time_col), [], [output_col, "status"])
     time_type = df.schema[time_col].dataType
@@ -172,26 +172,26 @@ def stream_by_key(
         rows, times = rows.iloc[order], times[order]
         with np.errstate(over="ignore"):
             frames = [np.ravel(np.array(frame, float)).astype(model.dtype) for frame in rows["frame"]]
-        valid = (times > -(2**63)) & [len(frame) == width and np.isfinite(frame).all() for frame in frames]
+        valid = (times > -(2**63)) & [len(frame) == scorer.width and np.isfinite(frame).all() for frame in frames]
         now = saved.getCurrentProcessingTimeMs() if lifetime else 0
         # Spark times a key out only in a batch that has no row for it, and does not tell us its deadline.
         if saved.exists and now > read_safetensors(bytes(saved.get[0]))[1].get(DEADLINE, now):
             saved.remove()
-        state, latest = (State.from_bytes(saved.get[0]), saved.get[1]) if saved.exists else (None, -(2**63))
+        memory = scorer.restored(bytes(saved.get[0])) if saved.exists else scorer.fresh_memory(1)
+        latest = saved.get[1] if saved.exists else -(2**63)
         fed = np.flatnonzero(valid & (times >= latest))
         outputs: list[Array | None] = [None] * len(rows)
         status = np.where(valid, "late", "invalid").astype(object)
         if len(fed):
-            stream = model.stream(state=state, carry=carry)
-            results = _feed(stream, np.array([frames[row] for row in fed]).reshape(len(fed), *frame_shape))
+            results = _feed(scorer, np.array([frames[row] for row in fed]), memory)
             for row, output in zip(fed, results, strict=True):
                 outputs[row], status[row] = output, "invalid" if output is None else "next"
             fed = fed[status[fed] == "next"]
         if len(fed):
             status[fed[0]] = "next" if saved.exists else "first"
-            state, latest = stream.state, int(times[fed[-1]])
-        if state is not None:
-            saved.update((state._to_bytes_with({DEADLINE: np.array(now + lifetime)} if lifetime else {}), latest))
+            latest = int(times[fed[-1]])
+        if len(fed) or saved.exists:
+            saved.update((scorer.saved(memory, {DEADLINE: np.array(now + lifetime)} if lifetime else {}), latest))
             if lifetime:
                 saved.setTimeoutDuration(lifetime)
         yield rows[["key", "time"]].assign(output=pd.Series(outputs, rows.index, object), status=status)

@@ -187,18 +187,21 @@ class StateLayout:
             visible[:, self._map.columns[name]] = array.reshape(-1, math.prod(shape))
         return visible
 
-    def _check_keys(self, state: Mapping[str, Any], argument: str) -> None:
-        arrays = self._map.arrays
-        if not isinstance(state, Mapping):
-            raise TypeError(
-                f"{argument} must be a State or a dict with the keys {list(arrays)}, got {type(state).__name__}."
-            )
+    def check_origin(self, state: Mapping[str, Any], argument: str) -> None:
         saved = state._origin if isinstance(state, State) and isinstance(state._origin, str) else None
         # 0.1.0 wrote shorter fingerprints. Of a traced model it hashed arrays that only its own tracer made.
         if saved and not self.fingerprint.startswith(saved) and not (self._is_traced and len(saved) == 16):
             raise ValueError(
                 f"{argument} was saved from a model with other weights. Pass dict(state) to use it anyway."
             )
+
+    def _check_keys(self, state: Mapping[str, Any], argument: str) -> None:
+        arrays = self._map.arrays
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"{argument} must be a State or a dict with the keys {list(arrays)}, got {type(state).__name__}."
+            )
+        self.check_origin(state, argument)
         missing = [name for name, array in arrays.items() if array.role == "carried" and name not in state]
         if missing or any(name not in arrays for name in state):
             raise ValueError(f"{argument} must have the keys {list(arrays)}, got {list(state)}.")

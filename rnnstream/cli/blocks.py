@@ -1,0 +1,36 @@
+"""What the readers, jobs and writers of `rnnstream run` hand each other."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnstream.common.arrays import Array
+
+BLOCK = 2**16  # numbers
+
+
+class Block(NamedTuple):
+    values: Array  # (rows, columns)
+    numbers: Sequence[int] | Array = ()  # of its rows in the input, for messages
+    share: float = 0  # of the input that has been read
+    keys: Sequence[Sequence[str]] = ()  # the columns that go on to the output, as text
+    typed: Sequence[Any] = ()  # and as Arrow arrays, from Parquet
+
+    def values_as(self, dtype: np.dtype[Any]) -> Array:
+        """A number that is too large becomes infinite, and so counts as missing."""
+        with np.errstate(over="ignore"):
+            return self.values.astype(dtype, copy=False)
+
+
+class Source(NamedTuple):
+    blocks: Iterator[Block]
+    unit: str = "row"  # that `numbers` count
+    names: Sequence[str] = ()  # of the values' columns, if they have any
+    key_names: Sequence[str] = ()
+    roles: Sequence[Sequence[int]] = ((), ())  # the keys that --by and --time name
+    sample_rate: int | None = None
+    channels: int = 0  # of audio
+
+    def place(self, file: str, numbers: Sequence[int] | Array) -> Callable[[int], str]:
+        return lambda row: f"{'The input' if file == '-' else file}, {self.unit} {numbers[row]}"

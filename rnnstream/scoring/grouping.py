@@ -1,0 +1,127 @@
+"""Finds each id's rows, in order of time."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rnnstream.common.arrays import Array
+
+MISSING = ("error", "skip", "pass")
+# How text says that a value is missing, in lower case.
+GAPS = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none"))
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
+
+
+class Column(NamedTuple):
+    """Of ids or times, as numbers that sort as they do."""
+
+    name: str
+    values: Array
+    is_missing: Array
+
+
+class Groups(NamedTuple):
+    lengths: Array  # of each id's sequence
+    order: Array | None = None  # the rows that are fed in, id by id; None for all, as they stand
+
+    @property
+    def starts(self) -> Array:
+        return np.asarray(np.cumsum(self.lengths) - self.lengths)
+
+    def rows_at(self, places: Array) -> Array:
+        return places if self.order is None else self.order[places]
+
+    def gathered(self, rows: Array) -> Array:
+        return rows if self.order is None else rows.take(self.order, 0)
+
+    def scattered(self, results: Array, count: int) -> Array:
+        if self.order is None:
+            return results
+        rows = np.full((count, *results.shape[1:]), np.nan, results.dtype)
+        rows[self.order] = results
+        return rows
+
+
+def _numbered(labels: Iterable[Hashable]) -> tuple[Array, list[Any]]:
+    """The number of each, in order of first appearance, and the distinct ones."""
+    numbers: dict[Hashable, int] = {}
+    return np.fromiter((numbers.setdefault(label, len(numbers)) for label in labels), np.intp), list(numbers)
+
+
+def id_column(name: str, labels: Iterable[Hashable]) -> Column:
+    """None is a missing one."""
+    numbers, distinct = _numbered(labels)
+    return Column(name, numbers, np.array([label is None for label in distinct], bool)[numbers])
+
+
+def _moment(text: str) -> tuple[str, float]:
+    """Its kind, and its value, which for a date is in microseconds."""
+    try:
+        return "a number", int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except ValueError:
+        time = datetime.fromisoformat(text)
+    if time.tzinfo:
+        return "a time with a zone", (time - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND
+    return "a time without a zone", (time - _EPOCH) // _MICROSECOND
+
+
+def time_column(name: str, texts: Iterable[str | None], place: Callable[[int], str]) -> Column:
+    """Text has no order of its own, so each must be a number or in ISO 8601."""
+    numbers, distinct = _numbered(texts)
+    values, gaps, first_kind = np.zeros(len(distinct), object), np.zeros(len(distinct), bool), ""
+    for index, text in enumerate(distinct):
+        if text is None or text.strip().lower() in GAPS:
+            gaps[index] = True
+            continue
+        try:
+            kind, values[index] = _moment(text.strip())
+        except ValueError:
+            kind = ""
+        first_kind = first_kind or kind
+        if not kind or kind != first_kind:
+            problem = f"{kind}, after {first_kind}" if kind else "neither a number nor a time like 2025-01-31 14:30"
+            raise ValueError(f"{place(int(np.argmax(numbers == index)))}: {name!r} holds {text!r}, which is {problem}.")
+    exact = np.array(values.tolist())
+    return Column(name, (exact if exact.dtype.kind == "i" else exact.astype(float))[numbers], gaps[numbers])
+
+
+def complete_rows(
+    values: Array, names: Sequence[str], keys: Sequence[Column], missing: str, place: Callable[[int], str], advice: str
+) -> Array | None:
+    """Which rows to feed in, or None for all. A value that is not finite is missing. `advice` says how to skip."""
+    if missing not in MISSING:
+        raise ValueError(f"missing must be one of {list(MISSING)}, got {missing!r}.")
+    lacking = np.zeros(len(values), bool)
+    # The extremes are finite only if all values are, and they need no array of flags.
+    if missing != "pass" and values.size and not np.isfinite([values.min(), values.max()]).all():
+        lacking = ~np.isfinite(values).all(1)
+    faults = np.logical_or.reduce([lacking, *(key.is_missing for key in keys)])
+    if not faults.any():
+        return None
+    if missing == "skip":
+        return np.asarray(~faults)
+    row = int(np.argmax(faults))
+    name = next((repr(key.name) for key in keys if key.is_missing[row]), "")
+    column = int(np.argmin(np.isfinite(values[row])))
+    name = name or (repr(names[column]) if names else f"column {column + 1}")
+    raise ValueError(f"{place(row)}: {name} is missing or not finite. {advice} leaves such rows out.")
+
+
+def grouped(count: int, ids: Sequence[Column], time: Column | None, chosen: Array | None) -> Groups:
+    """Rows of one id and one time keep their order."""
+    order = None if chosen is None else np.flatnonzero(chosen)
+    keys = [key.values if order is None else key.values[order] for key in (*ids, *filter(None, [time]))]
+    count = count if order is None else len(order)
+    is_tied, is_sorted = np.ones(max(count - 1, 0), bool), True
+    for key in keys:
+        is_sorted = is_sorted and not (is_tied & (key[1:] < key[:-1])).any()
+        is_tied &= key[1:] == key[:-1]
+    if not is_sorted:
+        sorter = np.lexsort(keys[::-1])
+        order, keys = sorter if order is None else order[sorter], [key[sorter] for key in keys[: len(ids)]]
+    is_first = np.arange(count) == 0
+    for key in keys[: len(ids)]:
+        is_first[1:] |= key[1:] != key[:-1]
+    return Groups(np.diff(np.flatnonzero(is_first), append=count), order)
