@@ -16,6 +16,7 @@ import rnnstream as rs
 from benchmarks.peers import ONNX_PEERS, Peer, agreeing
 from benchmarks.timing import header, number, race, ratio, row
 
+torch.set_num_threads(1)
 WINDOW, IDS, ROWS = 50, 10, 254
 BATCHES = (50, 205, 2050)  # the peers' best is taken
 

@@ -84,7 +84,7 @@ ROWS = [f"{a!s},{b!s}" for a, b in X]
     [
         ("\ufeffLeft,Right\r\n" + "\r\n".join(ROWS), []),
         ("Sensor log 2024\n\nleft;right;\n" + ";\n\n".join(ROWS).replace(",", ";") + ";\n;;\n", []),
-        ("\n".join(ROWS).replace(",", "\t"), []),
+        ("\n  \n".join(ROWS).replace(",", "\t"), []),
         ("\n".join(ROWS).replace(",", "   "), []),
         ("\n".join(ROWS).replace(",", ";").replace(".", ","), ["--decimal-comma"]),
         ("Time,Left,Right\n" + "\n".join(f'"1 May, noon",{row}' for row in ROWS), ["--columns", "left,3"]),

@@ -56,7 +56,8 @@ class CsvFile:
                 size, lines = self.path.stat().st_size, iter(lambda: file.readline(LONGEST_LINE), "")
                 sample = list(islice(lines, SAMPLE_LINES))
                 separator = _separator(sample, "\t;|" if self.decimal_comma else "\t;|,")
-                lines = map(str.strip, chain(sample, lines)) if separator == " " else chain(sample, lines)
+                lines = (line if line.strip(" \r\n") else "\n" for line in chain(sample, lines))
+                lines = map(str.strip, lines) if separator == " " else lines
                 reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
                 for cells in reader:
                     if len(cells) > 1 or (cells and (cells[0] == "" or cells[0].strip())):
