@@ -52,6 +52,8 @@ def test_todays_file_continues_yesterdays(cli, model):
     assert_array_equal(np.concatenate(parts), expected(model))
     assert "line 2: its time is not after" in cli("run", "m", "x.csv", *FLAGS, "--state", "s", fails=True)
     assert "another window" in cli("run", "m", "x.csv", *FLAGS, "--state", "s", "--window", 3, fails=True)
+    assert "with the columns ['a', 'b']" in cli("run", "m", "x.csv", *FLAGS[:5], "b,a", "--state", "s", fails=True)
+    assert "holds a number, where" in cli("run", "m", "x.csv", *FLAGS[:3], "5", *FLAGS[4:], "--state", "s", fails=True)
     assert "--by" in cli("run", "m", "x.csv", *FLAGS[4:], "--state", "s", fails=True)
 
 
@@ -101,6 +103,8 @@ def test_a_gap_keeps_its_row_and_spoils_no_other(cli, before, gap, flags):
         ("a,b,c\n1,2,3,4\n1,2,3\n", "a,b", "line 2: it has 4 values"),
         ('a,b,c\n1,2,x\n3,4,"y\n5,6,z\n', "a,b", "line 3: a quote is not closed"),
         ("time,101,102\n10:00,1,2\n", "2,3", "line 1: it may be a header. If so pass --skip 1"),
+        ("t0,101,102\n1,5,6\n", "2,3", "line 1: it may be a header"),
+        ("a,b\n#DIV/0!,#DIV/0!\n2,3\n", "1,2", "line 2: column 1 holds '#DIV/0!'"),
         ("a,b,c\n1,2,3\n", "a,d", "no column 'd'"),
         ("a,b,c\n1,2,3\n", "b:a", "runs backwards"),
         ("a,a,b\n1,2,3\n", "a,b", "several columns named 'a'"),
@@ -109,6 +113,24 @@ def test_a_gap_keeps_its_row_and_spoils_no_other(cli, before, gap, flags):
 def test_what_would_be_misread_is_an_error(cli, text, columns, message):
     Path("x.csv").write_text(text)
     assert message in cli("run", "m", "x.csv", "--columns", columns, fails=True)
+
+
+def test_given_inputs_come_from_columns_or_numbers_and_replace_the_saved_ones(cli):
+    rs.from_function(lambda x, h, k: (h + x * k, {"h": h + x * k}), (1,), state={"h": [0.0]}, given={"k": (1,)}).save(
+        "m"
+    )
+    Path("x.csv").write_text("id,size,x\na,2,1\nb,5,1\na,2,3\n")
+    assert cli("run", "m", "x.csv", "--by", "id", "--given", "k=size") == "id,y\na,2\nb,5\na,8\n"
+    assert "line 3: the input 'k' holds" in cli("run", "m", "x.csv", "--keep", "id", "--given", "k=size", fails=True)
+    outputs = [cli("run", "m", "x.csv", "--columns", "x", "--given", f"k={k}", "--state", "s") for k in (1, 10)]
+    assert outputs == ["1\n2\n5\n", "15\n25\n55\n"]
+
+
+def test_parquet_from_pandas_with_nanoseconds(cli):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(X, columns=["a", "b"]).assign(t=pd.to_datetime(np.arange(30), unit="ns"))
+    frame.iloc[order := np.random.default_rng(0).permutation(30)].to_parquet("x.parquet")
+    assert_array_equal(results(cli("run", "m", "x.parquet", "--time", "t")), MODEL.run(X).y[order])
 
 
 def test_a_header_of_numbers_and_an_ambiguous_date(cli):

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from rnnstream.scoring import sequences, windows
 from test_real_time import peak_bytes
 from zoo import assert_same_bits, build, normal, shared
 
 import rnnstream as rs
+from rnnstream.scoring import sequences, windows
 
 pd, pl, pa = map(pytest.importorskip, ("pandas", "polars", "pyarrow"))
 pytest.importorskip("narwhals")
@@ -93,8 +93,8 @@ def test_windows_of_pytorch_modules(kind):
         y = module(torch.tensor(x)[None], torch.tensor([[rows["size"].iloc[0]]], dtype=torch.float32))
         return (torch.cat([y[0], y[1][:, -1]], 1) if kind == "both" else y)[0].detach().numpy()
 
-    y = rs.score(model, table, {"x": COLUMNS, "static": "size"}, by="id", time="t", window=7)
-    assert_allclose(np.hstack([*y.values()]) if kind == "both" else y, one_by_one(table, sliding(run, 7)), atol=1e-5)
+    y = rs.score(model, table, {"x": COLUMNS, "static": "size"}, by="id", time="t", window=4)
+    assert_allclose(np.hstack([*y.values()]) if kind == "both" else y, one_by_one(table, sliding(run, 4)), atol=1e-5)
     with pytest.raises(ValueError, match="'static' holds for a whole sequence, but changes"):
         rs.score(model, table, {"x": COLUMNS, "static": "t"}, by="id", time="t", window=7)
 
@@ -121,6 +121,10 @@ def test_every_kind_of_id_and_time(convert):
     for time in (moments, zoned, moments.dt.date, days, table["t"] + 2**62, table["t"] / 7, *(
         column.astype(str) for column in (table["t"], zoned)
     )):  # fmt: skip
+        assert_array_equal(rs.score(CAUSAL, convert(table.assign(t=time)), COLUMNS, by="id", time="t"), expected)
+    clock = (pd.Timestamp("2024-01-01 12:00") + days / 1440).dt.time
+    months = [f"{2000 + t}-03" for t in table["t"]]
+    for time in moments.astype("datetime64[s]"), clock, months:
         assert_array_equal(rs.score(CAUSAL, convert(table.assign(t=time)), COLUMNS, by="id", time="t"), expected)
     for ids in (number + 2**62, table["id"].astype("category"), number / 2):
         assert_array_equal(rs.score(CAUSAL, convert(table.assign(id=ids)), COLUMNS, by="id", time="t"), expected)

@@ -1,6 +1,7 @@
 """What the readers, jobs and writers of `rnnstream run` hand each other."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from rnnstream.common.arrays import Array
 
 BLOCK = 2**16  # numbers
+COLUMNS = "table columns"
 
 
 class Block(NamedTuple):
@@ -29,8 +31,23 @@ class Source(NamedTuple):
     names: Sequence[str] = ()  # of the values' columns, if they have any
     key_names: Sequence[str] = ()
     roles: Sequence[Sequence[int]] = ((), ())  # the keys that --by and --time name
+    held: Sequence[int] = ()  # how many of the last values belong to each --given input that names columns
     sample_rate: int | None = None
     channels: int = 0  # of audio
 
     def place(self, file: str, numbers: Sequence[int] | Array) -> Callable[[int], str]:
         return lambda row: f"{'The input' if file == '-' else file}, {self.unit} {numbers[row]}"
+
+    def check_width(self, file: str, width: int, wanted: int, advice: str = "") -> None:
+        if width != wanted:
+            names = f" ({', '.join(self.names[:width])})" if self.names else ""
+            raise ValueError(f"{file} has {width} channels or columns{names}, but the model takes {wanted}.{advice}")
+
+    def note(self) -> dict[str, Array]:
+        """For a state file, so that a later file with other columns is noticed."""
+        text = json.dumps([name.strip().casefold() for name in self.names])
+        return {COLUMNS: np.frombuffer(text.encode(), np.uint8)} if self.names else {}
+
+    def check_note(self, notes: Mapping[str, Array]) -> None:
+        if self.names and COLUMNS in notes and not np.array_equal(notes[COLUMNS], self.note()[COLUMNS]):
+            raise ValueError(f"The state file was saved with the columns {json.loads(notes[COLUMNS].tobytes())}.")

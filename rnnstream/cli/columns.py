@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from rnnstream.cli.blocks import Block, Source
@@ -13,10 +14,11 @@ class Chosen(NamedTuple):
     values: list[int]
     keys: list[int]
     roles: list[list[int]]
+    held: list[int]  # how many of the last values belong to each --given input that names columns
 
     def source(self, blocks: Iterator[Block], unit: str, header: Sequence[str]) -> Source:
         values, keys = ([header[c] if c < len(header) else f"column {c + 1}" for c in part] for part in self[:2])
-        return Source(blocks, unit, values if header else (), keys, self.roles)
+        return Source(blocks, unit, values if header else (), keys, self.roles, self.held)
 
 
 class Wanted(NamedTuple):
@@ -24,23 +26,29 @@ class Wanted(NamedTuple):
     by: str | None
     time: str | None
     keep: str | None
+    given: tuple[str, ...]
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> Wanted:
-        return cls(*(getattr(options, flag) for flag in cls._fields))
+        given = tuple(value for value in dict(options.given or ()).values() if isinstance(value, str))
+        return cls(options.columns, options.by, options.time, options.keep, given)
 
     @property
     def has_names(self) -> bool:
-        return any(not part.strip().isdecimal() for flag in self if flag for part in flag.replace(":", ",").split(","))
+        parts = ",".join(filter(None, (*self[:4], *self.given))).replace(":", ",").split(",")
+        return any(part and not part.strip().isdecimal() for part in parts)
 
     def among(self, header: Sequence[str], width: int) -> Chosen:
         """Without --columns, the values are all that no other flag names."""
-        values, by, time, keep = (_resolved(flag, header, width) if flag else [] for flag in self)
+        values, by, time, keep, *held = (_resolved(f, header, width) if f else [] for f in (*self[:4], *self.given))
         if len(time) > 1:
             raise ValueError("--time takes one column.")
         keys = list(dict.fromkeys(by + time + keep))
-        values = values or [column for column in range(width) if column not in keys]
-        return Chosen(values, keys, [list(map(keys.index, role)) for role in (by, time)])
+        named = keys + (statics := list(chain(*held)))
+        values = values or [column for column in range(width) if column not in named]
+        return Chosen(
+            values + statics, keys, [list(map(keys.index, role)) for role in (by, time)], list(map(len, held))
+        )
 
 
 class NoColumnError(ValueError):

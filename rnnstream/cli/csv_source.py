@@ -41,6 +41,11 @@ def _separator(lines: list[str], candidates: str) -> str:
     return best if agreement(best) or not agreement(" ") else " "
 
 
+def _may_be_title(cell: str, later: str) -> bool:
+    """Unless it has digits, and the letters of a later cell in its column, as a time has."""
+    return not any(map(str.isdigit, cell)) or [*filter(str.isalpha, cell)] != [*filter(str.isalpha, later)]
+
+
 class CsvFile:
     def __init__(self, path: Path, wanted: Wanted, decimal_comma: bool, skip: int | None) -> None:
         self.path, self.wanted, self.decimal_comma, self.skip, self.share = path, wanted, decimal_comma, skip, 0.0
@@ -87,13 +92,17 @@ class CsvFile:
                     self.wanted.among(row.cells, row.filled)
                     return index
             return int(np.argmax([row.filled for row in sample]))
-        header, columns = -1, self.wanted.among((), max(row.filled for row in sample)).values
+        texts, columns = list[int](), self.wanted.among((), max(row.filled for row in sample)).values
         for index, row in enumerate(sample):
-            numbers = [self.number(row.cells[c].replace(",", "")) for c in columns if c < len(row.cells)]
+            numbers = [
+                self.number(row.cells[c].replace(",", "").replace(".", "")) for c in columns if c < len(row.cells)
+            ]
             if any(number is not None and not np.isnan(number) for number in numbers):
                 break
-            header = index if None in numbers or len(numbers) < len(columns) else header
-        return header
+            if None in numbers or len(numbers) < len(columns):
+                # Titles may be as wide as the header only if a blank line follows them.
+                texts = [*texts, index] if texts and row.line == sample[texts[-1]].line + 1 else [index]
+        return next((index for index in texts if sample[index].filled >= row.filled), max(texts, default=-1))
 
     def source(self) -> Source:
         rows = self.rows()
@@ -111,19 +120,19 @@ class CsvFile:
         if first is None:
             raise ValueError(f"{self.path} has no row of numbers.")
         if any(self.wanted) and self.skip is None:
-            self.check_start(header, first, chosen)
+            self.check_start(header, first, data[-1], chosen)
         if len(first.cells) < width:
             raise self.error(first.line, f"it has {len(first.cells)} values, under a header of {len(header)}.")
         blocks = self.blocks(chain(data, rows), chosen, len(first.cells), width)
-        return chosen.source(blocks, "line", header if len(header) == width else ())
+        return chosen.source(blocks, "line", header if len(header) == width or any(self.wanted) else ())
 
-    def check_start(self, header: list[str], first: Row, chosen: Chosen) -> None:
+    def check_start(self, header: list[str], first: Row, later: Row, chosen: Chosen) -> None:
         """Where only some columns are read, nothing else would show that they are the wrong ones."""
         if header and first.filled > len(header):
             advice = "For numbers like 1,5 pass --decimal-comma." * (not self.decimal_comma)
             raise self.error(first.line, f"it has {first.filled} values, under a header of {len(header)}. {advice}")
-        others = (cell for column, cell in enumerate(first.cells[: first.filled]) if column not in chosen.values)
-        if not header and any(not any(map(str.isdigit, cell)) for cell in others):
+        pairs = enumerate(zip(first.cells[: first.filled], later.cells, strict=False))
+        if not header and any(_may_be_title(*pair) for column, pair in pairs if column not in chosen.values):
             raise self.error(
                 first.line, f"it may be a header. If so pass --skip {first.line}, and if not --skip {first.line - 1}."
             )
@@ -160,7 +169,9 @@ class CsvFile:
         if None in numbers:
             cell = cells[row := numbers.index(None)]
             advice = (
-                "For numbers like 1,5 pass --decimal-comma." if "," in cell else "--columns can leave a column out."
+                "For numbers like 1,5 pass --decimal-comma."
+                if "," in cell
+                else "--columns can leave out a column, and --skip the first lines."
             )
             raise self.error(lines[row], f"column {column + 1} holds {cell!r}, which is not a number. {advice}")
         return np.array(numbers)

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ class FramesJob:
         self.framer = None if options.hop is None else Framer(self.width, options.hop, model.dtype)
         streams = self.is_resumable or options.input == "-"
         streams = streams or (model.why_not_stream(options.carry) is None and model.hop == 1)
-        self.stream = model.stream(given=given, carry=options.carry, threads=options.threads) if streams else None
+        self.open = partial(model.stream, given=given, carry=options.carry, threads=options.threads)
+        self.stream = self.open() if streams else None
         self.held: list[Array] = []  # until they fill a hop or, without a stream, until the end
         self.rate = model.metadata.get("sample_rate") or source.sample_rate
         if source.sample_rate not in (None, self.rate) and self.is_resumable:
@@ -73,13 +75,9 @@ class FramesJob:
         yield from self.finish()
 
     def feed(self, rows: Array) -> Iterator[Array]:
-        wanted = 1 if self.framer else self.width
-        if rows.shape[1] != wanted:
-            advice = " To cut one channel into frames, pass --hop." * (rows.shape[1] == 1)
-            advice += " If it maps blocks of samples, pass --delay." * (self.width == self.output_width > 2)
-            raise ValueError(
-                f"{self.name} has {rows.shape[1]} channels or columns, but the model takes {wanted}.{advice}"
-            )
+        advice = " To cut one channel into frames, pass --hop." * (rows.shape[1] == 1)
+        advice += " If it maps blocks of samples, pass --delay." * (self.width == self.output_width > 2)
+        self.source.check_width(self.name, rows.shape[1], 1 if self.framer else self.width, advice)
         count = max(1, MOST_OUTPUT // max(self.width, self.output_width)) * (self.framer.hop if self.framer else 1)
         for start in range(0, len(rows), count):
             part = rows[start : start + count]
@@ -135,11 +133,11 @@ class FramesJob:
         return np.hstack(columns)
 
     def restore(self, data: bytes) -> None:
-        assert self.stream
         notes, framer = container.read_safetensors(data)[1], self.framer
         if IDS in notes:
             raise ValueError("The state file was saved with --by or --time.")
-        self.stream.state, pending = State.from_bytes(data), notes.get(PENDING)
+        self.stream, pending = self.open(state=State.from_bytes(data)), notes.get(PENDING)
+        self.source.check_note(notes)
         if framer is None and pending is None:
             return
         fits = framer and pending is not None and framer.size - framer.hop <= pending.size < framer.size
@@ -150,4 +148,5 @@ class FramesJob:
     def saved(self) -> bytes:
         assert self.stream
         framer = self.framer
-        return self.stream.state._to_bytes_with({PENDING: framer.pending, HOP: np.array(framer.hop)} if framer else {})
+        notes = {PENDING: framer.pending, HOP: np.array(framer.hop)} if framer else {}
+        return self.stream.state._to_bytes_with(notes | self.source.note())

@@ -50,6 +50,7 @@ def main(options: argparse.Namespace) -> None:
         "window": model.metadata.get("window", "any length"),
         "hop": model.hop,
         "latency": "unbounded" if model.latency is None else model.latency,
+        "delay": "not known" if model.delay is None else f"{model.delay} samples",
         "streams": "yes" if reason is None else f"no: {reason}",
     }
     for name, text in lines.items():

@@ -36,8 +36,15 @@ def named(read: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:
 
 
 def numbers(text: str) -> Any:
-    values = [float(part) if "." in part else int(part) for part in text.split(",")]
+    values = [int(part) if part.strip().lstrip("+-").isdecimal() else float(part) for part in text.split(",")]
     return values if len(values) > 1 else values[0]
+
+
+def numbers_or_columns(text: str) -> Any:
+    try:
+        return numbers(text)
+    except ValueError:
+        return text
 
 
 def window(text: str) -> int | str:
@@ -115,7 +122,11 @@ def build_parser() -> Parser:
     )
     run.add_argument("--carry", action="store_true", help="stream a model that was trained on windows")
     run.add_argument(
-        "--given", action="append", type=named(numbers), metavar="INPUT=1,2", help="an input that holds throughout"
+        "--given",
+        action="append",
+        type=named(numbers_or_columns),
+        metavar="INPUT=1,2",
+        help="an input that holds for a whole sequence: its numbers, or the names of its columns",
     )
     run.add_argument("--plot", metavar="IMAGE", help="draw the input and output into IMAGE")
     bench = command("bench", "Time a model, beside ONNX Runtime for an ONNX file.")

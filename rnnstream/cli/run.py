@@ -43,13 +43,16 @@ def drawn(blocks: Iterator[Block], draw: Callable[[Array], None]) -> Iterator[Bl
 
 
 def open_job(model: Model, options: argparse.Namespace) -> tuple[Source, FramesJob | TableJob]:
-    given = {name: np.reshape(value, model.given.get(name, -1)) for name, value in options.given or ()}
-    if missing := model.given.keys() - given.keys():
-        raise ValueError(f"The inputs {sorted(missing)} hold for the whole sequence. Pass each with --given.")
+    flags = dict(options.given or ())
+    if flags.keys() != model.given.keys():
+        raise ValueError(
+            f"--given needs each input that holds for a whole sequence, and no other: {list(model.given)}."
+        )
+    given = {name: np.reshape(value, model.given[name]) for name, value in flags.items() if not isinstance(value, str)}
     width = 1 if options.hop else sum(map(math.prod, model.inputs.values()))
     source = open_source(options, width, "sample_rate" in model.metadata)
     slides = options.window or (options.hop is None and stated_window(model, options.carry))
-    is_table = source.key_names or slides or options.missing == "skip"
+    is_table = source.key_names or source.held or slides or options.missing == "skip"
     return source, (TableJob if is_table else FramesJob)(model, source, given, options)
 
 

@@ -30,6 +30,8 @@ class Columns(NamedTuple):
 
 
 def result_names(sizes: Mapping[str, int]) -> list[str]:
+    """The outputs of a PyTorch module are only numbered."""
+    sizes = {f"y{name * (len(sizes) > 1)}" if name.isdecimal() else name: size for name, size in sizes.items()}
     return [f"{name}_{index}" if size > 1 else name for name, size in sizes.items() for index in range(size)]
 
 

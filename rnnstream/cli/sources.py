@@ -24,7 +24,7 @@ def open_source(options: argparse.Namespace, width: int, takes_audio: bool) -> S
     path, wanted = Path(options.input), Wanted.of(options)
     suffix = path.suffix.lower()
     if any(wanted) and suffix not in (*CSV_SUFFIXES, ".parquet"):
-        raise ValueError("--columns, --by, --time and --keep apply to CSV and Parquet input.")
+        raise ValueError("Only CSV and Parquet input has columns for --columns, --by, --time, --keep and --given.")
     if (options.decimal_comma or options.skip is not None) and suffix not in CSV_SUFFIXES:
         raise ValueError("--decimal-comma and --skip apply to CSV input.")
     if options.input == "-":
@@ -77,7 +77,9 @@ def _read_npy(path: Path, takes_audio: bool) -> Source:
 
 def _read_parquet(path: Path, wanted: Wanted) -> Source:
     file, nw = require("pyarrow.parquet", "tables").ParquetFile(path), require("narwhals", "tables")
-    pa, header, total = require("pyarrow", "tables"), file.schema_arrow.names, file.metadata.num_rows
+    pa, compute, total = require("pyarrow", "tables"), require("pyarrow.compute", "tables"), file.metadata.num_rows
+    # pandas saves its row labels under such a name.
+    header = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
     try:
         chosen = wanted.among(header, len(header))
     except NoColumnError as error:
@@ -89,7 +91,9 @@ def _read_parquet(path: Path, wanted: Wanted) -> Source:
         for batch in file.iter_batches(BLOCK, columns=list(dict.fromkeys(names + keys))):
             values = numbers(nw.from_native(pa.table(batch)), names, FLOAT64)
             typed = [batch[key] for key in keys]
-            texts = [column.cast(pa.string()).fill_null("").to_pylist() for column in typed]
+            texts = [
+                compute.if_else(key.is_null(nan_is_null=True), "", key.cast(pa.string())).to_pylist() for key in typed
+            ]
             yield Block(values, range(done + 1, done + len(values) + 1), done / total, texts, typed)
             done += len(values)
 

@@ -31,7 +31,8 @@ def load_native(metadata: Mapping[str, str], arrays: dict[str, Array]) -> Model:
     model: Model
     if "graph" in description:
         read = read_version_1 if metadata["version"] == "1" else storage.read
-        model = GraphModel(read(description["graph"], arrays), arrays, precision, layout)
+        in_order = {name: arrays[name] for name in description.get("weights", arrays)}
+        model = GraphModel(read(description["graph"], arrays), in_order | arrays, precision, layout)
     else:
         model = _layer(description["layer"], arrays, "", precision, 0).with_layout(layout)
         if stray := [name for name in arrays if "#" not in name]:

@@ -11,7 +11,7 @@ from rnnstream.common.extras import require
 from rnnstream.models.model import Model
 from rnnstream.scoring import grouping
 from rnnstream.scoring.choice import Window, scorer_for
-from rnnstream.scoring.grouping import Column, Groups
+from rnnstream.scoring.grouping import Column
 from rnnstream.scoring.scorer import by_port
 
 SLICE = 2**16  # rows that are converted at a time
@@ -43,7 +43,7 @@ def numbers(table: Any, names: Sequence[str], dtype: np.dtype[Any]) -> Array:
 def _key(column: Any, is_time: bool) -> Column:
     nw, kind, is_null = require("narwhals", "tables"), column.dtype, column.is_null().to_numpy().astype(bool)
     if kind in (nw.Datetime, nw.Date):
-        column = column.dt.timestamp(getattr(kind, "time_unit", "ms"))
+        column = column.dt.timestamp("ns" if getattr(kind, "time_unit", "") == "ns" else "us")
     elif kind == nw.Duration:
         column = column.dt.total_nanoseconds()
     if column.dtype.is_integer() or column.dtype.is_float():
@@ -54,16 +54,6 @@ def _key(column: Any, is_time: bool) -> Column:
     if is_time:
         return grouping.time_column(column.name, (None if x is None else str(x) for x in labels), _place)
     return grouping.id_column(column.name, labels)
-
-
-def _held(name: str, values: Array, groups: Groups) -> Array:
-    """The one row that each id has."""
-    rows = groups.gathered(values)
-    firsts = rows[groups.starts]
-    if not (same := np.isclose(rows, np.repeat(firsts, groups.lengths, 0), 0, 0, equal_nan=True).all(1)).all():
-        row = int(groups.rows_at(np.argmin(same, keepdims=True))[0])
-        raise ValueError(f"{_place(row)}: the input {name!r} holds for a whole sequence, but changes within its id.")
-    return firsts
 
 
 def score(
@@ -102,7 +92,9 @@ def score(
         Stream a last-step model, in place of sliding its window.
     """
     nw, scorer = require("narwhals", "tables"), scorer_for(model, window, threads, carry)
-    table, ports = nw.from_native(table, eager_only=True), model.inputs | model.given
+    kind, ports = type(table).__name__, model.inputs | model.given
+    if not isinstance(table := nw.from_native(table, pass_through=True), nw.DataFrame):
+        raise TypeError(f"table must be a pandas, Polars or Arrow table, got {kind}. For a lazy one, call collect().")
     names = dict(zip(ports, map(_listed, by_name("columns", columns, list(ports))), strict=True))
     features, ids = list(chain(*names.values())), _listed(by)
     if unknown := [name for name in (*features, *ids, *_listed(time)) if name not in table.columns]:
@@ -118,7 +110,7 @@ def score(
     chosen = grouping.complete_rows(values, features, keys + times, missing, _place, 'missing="skip"')
     groups = grouping.grouped(len(table), keys, times[0] if times else None, chosen)
     parts = np.split(values, np.cumsum([scorer.width, *(len(names[name]) for name in model.given)]), 1)
-    given = {name: _held(name, part, groups) for name, part in zip(model.given, parts[1:], strict=False)}
+    given = {name: groups.held(name, part, _place) for name, part in zip(model.given, parts[1:], strict=False)}
     frames = groups.gathered(parts[0])
     del values, parts, keys, times
     results = by_port(scorer.outputs, groups.scattered(scorer.run(frames, groups.lengths, given), len(table)))

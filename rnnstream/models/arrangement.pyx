@@ -85,7 +85,8 @@ cdef class Arrangement:
             if ordered.shape[1] == self.rows and (steps is None or steps == len(ordered)):
                 return ordered if ordered.ndim == 3 else ordered.reshape(*ordered.shape[:2], frame.size)
         wanted = frame.shape_for(axes, self.steps if steps is None else steps, self.rows, True)
-        raise ValueError(f"{frame.label} must have shape {wanted}, got {np.shape(array)}.")
+        hint = f" Time is on axis {axes.time}." * (self.as_in_source and axes.time > 0)
+        raise ValueError(f"{frame.label} must have shape {wanted}, got {np.shape(array)}.{hint}")
 
     def restore(self, Frame frame not None, frames):
         """The inverse of `view`."""

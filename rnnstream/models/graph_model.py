@@ -55,7 +55,7 @@ class GraphModel(Model):
 
     def _describe(self) -> tuple[dict[str, Any], dict[str, Array]]:
         description, arrays = storage.describe(self._graph)
-        return {"graph": description}, arrays | self._weights
+        return {"graph": description, "weights": list(self._weights)}, arrays | self._weights
 
     @cached_property
     def _per_length(self) -> Model:

@@ -1,6 +1,7 @@
 """Chooses how a model scores rows."""
 
 from rnnstream.common.arrays import as_count
+from rnnstream.common.limits import check_limit
 from rnnstream.graph.lengths import T
 from rnnstream.models.model import Model
 from rnnstream.models.per_length import PerLengthModel
@@ -9,6 +10,7 @@ from rnnstream.scoring.sequences import Streams, WholeSequences
 from rnnstream.scoring.windows import Windows
 
 type Window = int | str | None
+LONGEST_WINDOW = 2**18
 
 
 class NeedsWindowError(ValueError):
@@ -33,7 +35,7 @@ def scorer_for(model: Model, window: Window = None, threads: int = 1, carry: boo
     if carry and (reason := "a window starts from a fresh state." if window else model.why_not_stream(carry)):
         raise ValueError(f"The state cannot be carried: {reason}")
     if (window := stated_window(model, carry) if window is None else window) not in (None, "all"):
-        window = as_count("window", window)
+        check_limit("A window", window := as_count("window", window), LONGEST_WINDOW)
         if isinstance(model, PerLengthModel) and not outputs:
             # No rule has found an axis of time in them, so all of each is the window's result.
             outputs = model.at_length(window)._graph.outputs

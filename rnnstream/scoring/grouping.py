@@ -1,6 +1,8 @@
 """Finds each id's rows, in order of time."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -20,6 +22,9 @@ class Column(NamedTuple):
     name: str
     values: Array
     is_missing: Array
+    # Of times that were text: their kind, and the exact time for each of the values.
+    kind: str = ""
+    times: Array = np.zeros(0)
 
 
 class Groups(NamedTuple):
@@ -35,6 +40,15 @@ class Groups(NamedTuple):
 
     def gathered(self, rows: Array) -> Array:
         return rows if self.order is None else rows.take(self.order, 0)
+
+    def held(self, name: str, values: Array, place: Callable[[int], str]) -> Array:
+        """The one row that each id has, of an input that holds for a whole sequence."""
+        rows = self.gathered(values)
+        firsts = rows[self.starts]
+        if not (same := np.isclose(rows, np.repeat(firsts, self.lengths, 0), 0, 0, equal_nan=True).all(1)).all():
+            row = int(self.rows_at(np.argmin(same, keepdims=True))[0])
+            raise ValueError(f"{place(row)}: the input {name!r} holds for a whole sequence, but changes within its id.")
+        return firsts
 
     def scattered(self, results: Array, count: int) -> Array:
         if self.order is None:
@@ -57,14 +71,15 @@ def id_column(name: str, labels: Iterable[Hashable]) -> Column:
 
 
 def _moment(text: str) -> tuple[str, float]:
-    """Its kind, and its value, which for a date is in microseconds."""
-    try:
+    """Its kind, and its value, which for a date or a time is in nanoseconds."""
+    with suppress(ValueError):
         return "a number", int(text) if text.lstrip("+-").isdecimal() else float(text)
-    except ValueError:
-        time = datetime.fromisoformat(text)
-    if time.tzinfo:
-        return "a time with a zone", (time - _EPOCH.replace(tzinfo=UTC)) // _MICROSECOND
-    return "a time without a zone", (time - _EPOCH) // _MICROSECOND
+    is_clock, is_month = text[2:3] == ":", re.fullmatch(r"\d{4}-\d\d", text)
+    time = datetime.fromisoformat(f"1970-01-01 {text}" if is_clock else f"{text}-01" if is_month else text)
+    kind = "a time of day" if is_clock else "a time with a zone" if time.tzinfo else "a time without a zone"
+    finer = re.search(r"[.,]\d{6}(\d{1,3})", text)
+    microseconds = (time - (_EPOCH.replace(tzinfo=UTC) if time.tzinfo else _EPOCH)) // _MICROSECOND
+    return kind, 1000 * microseconds + (int(finer[1].ljust(3, "0")) if finer else 0)
 
 
 def time_column(name: str, texts: Iterable[str | None], place: Callable[[int], str]) -> Column:
@@ -83,8 +98,9 @@ def time_column(name: str, texts: Iterable[str | None], place: Callable[[int], s
         if not kind or kind != first_kind:
             problem = f"{kind}, after {first_kind}" if kind else "neither a number nor a time like 2025-01-31 14:30"
             raise ValueError(f"{place(int(np.argmax(numbers == index)))}: {name!r} holds {text!r}, which is {problem}.")
-    exact = np.array(values.tolist())
-    return Column(name, (exact if exact.dtype.kind == "i" else exact.astype(float))[numbers], gaps[numbers])
+    plain = np.array(values.tolist())
+    times, ranks = np.unique(plain if (plain.astype(object) == values).all() else values, return_inverse=True)
+    return Column(name, ranks[numbers], gaps[numbers], first_kind, times)
 
 
 def complete_rows(

@@ -89,12 +89,19 @@ class Windows(Scorer):
                 # Windows that span two ids have no steps, and so cost nothing.
                 lengths = np.bincount(offsets) * self.window
                 given = rows_of(given, np.searchsorted(offsets, np.arange(len(lengths))))
+        if isinstance(model, PerLengthModel) and not model._ports.outputs:
+            return self.in_sources_layout(x, given)
         y = as_dict(self.outputs, model.run(x | given, max_ts_length=lengths, layout="TNS", threads=self.threads).y)
         return {port.name: self.last_of(port, y[port.name])[offsets] for port in self.outputs}
 
+    def in_sources_layout(self, x: Arrays, given: Arrays) -> Arrays:
+        """No rule has found time in the outputs, so they cannot be turned, and all of each is the result."""
+        layout, axis = (("TNS", 0), ("NTS", 1), ("NST", -1))[min(self.inputs[0].time_axis or 0, 2)]
+        x = {name: np.moveaxis(frames, 0, axis) for name, frames in x.items()}
+        y = as_dict(self.outputs, self.model.run(x | given, layout=layout, threads=self.threads).y)
+        return {p.name: np.moveaxis(y[p.name], p.batch_axis or 0, 0).reshape(-1, *p.features) for p in self.outputs}
+
     def last_of(self, port: Port, y: Array) -> Array:
-        if isinstance(self.model, PerLengthModel) and not self.model._ports.outputs:
-            return np.moveaxis(y, port.batch_axis or 0, 0).reshape(-1, *port.features)
         if port.length is not None and not len(y):
             raise ValueError(f"A window of {self.window} rows is too short to give the output {port.name!r}.")
         return y if port.length is None else y[0 if port.flipped else -1]
