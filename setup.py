@@ -51,7 +51,7 @@ SHARED_LIBRARY = {
     "win": ("dll", ["-static-libgcc"]),
 }
 # GCC cannot align the stack for wide vectors on Windows.
-WINDOWS_FLAGS = ["-DMS_WIN64", "-Wa,-muse-unaligned-vector-move"] * PLATFORM.startswith("win")
+WINDOWS_FLAGS = ["-DMS_WIN64=", "-Wa,-muse-unaligned-vector-move"] * PLATFORM.startswith("win")
 KERNEL_FLAGS = [
     *WITHOUT_PYTHON,
     "-fvisibility=hidden",
