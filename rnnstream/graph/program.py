@@ -3,6 +3,9 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from rnnstream.common.arrays import Array
 from rnnstream.graph.demand import rates_of, values_held_for_sequences
 from rnnstream.graph.frame import Graph
 from rnnstream.graph.gradient import Adjoint
@@ -59,6 +62,11 @@ class Program:
         timing, ports = self.timing, self.graph.inputs + self.graph.outputs
         in_step = all(port.length in (T, None) and not port.flipped for port in ports)
         return in_step and timing.hop == 1 and timing.frames == [T] and not (timing.countdowns or self.conditions)
+
+    @cached_property
+    def countdown_columns(self) -> Array:
+        everywhere = np.arange(self.state.size)
+        return np.concatenate([everywhere[:0], *(everywhere[self.state.in_line(n)] for n in self.timing.countdowns)])
 
     @cached_property
     def folds(self) -> list[Fold]:

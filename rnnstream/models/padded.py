@@ -10,7 +10,6 @@ from rnnstream.engine.plan import Plan
 from rnnstream.graph.frame import Port
 from rnnstream.graph.lengths import T
 from rnnstream.graph.program import Program
-from rnnstream.graph.state import StateMap
 from rnnstream.graph.temporal import Counter
 from rnnstream.graph.timing import ENDLESS, Timing
 from rnnstream.models.arrangement import Arrangement
@@ -87,9 +86,46 @@ def _positions(port: Port, frames: Array) -> Array:
     return frames.swapaxes(0, 1).reshape(rows, steps * size // port.size, port.size).swapaxes(0, 1)
 
 
-def _set_countdowns(timing: Timing, state: StateMap, lines: Array, lengths: Mapping[int, Any] | None) -> None:
-    for name, length in timing.countdowns.items():
-        lines[:, state.in_line(name)] = Counter.state_for(ENDLESS if lengths is None else length(lengths[length.clock]))
+class Countdowns(NamedTuple):
+    """The steps that are left of each length, and where a line holds them."""
+
+    columns: Array
+    counts: Array
+
+    @classmethod
+    def of(cls, program: Program, lengths: Mapping[int, Any] | None) -> Countdowns:
+        countdowns = program.timing.countdowns
+        counts = [Counter.state_for(ENDLESS if lengths is None else n(lengths[n.clock])) for n in countdowns.values()]
+        return cls(program.countdown_columns, np.concatenate(counts, -1) if counts else np.zeros(0))
+
+    def put(self, lines: Array) -> None:
+        lines[:, self.columns] = self.counts
+
+
+class Extent(NamedTuple):
+    """What follows from a call's lengths alone."""
+
+    frames: int
+    ragged: Array | None  # those of each row
+    at_start: Countdowns
+    at_end: Countdowns
+
+
+def _extent(program: Program, call: Call) -> Extent:
+    """Calls tend to repeat their length, and this takes as long as a short sequence, so the last is kept."""
+    steps, extent = program.shared.get(Extent, (None, None))
+    if call.is_ragged or steps != call.steps:
+        _check_conditions(program, call)
+        needs, ragged = program.timing.frames, None
+        frames = max(0, *(needed(call.steps[needed.clock]) for needed in needs)) * any(call.steps.values())
+        if call.is_ragged:
+            ragged = np.max([needed(call.lengths[needed.clock]) for needed in needs], axis=0, initial=0)
+            ragged = (ragged * np.any(list(call.lengths.values()), axis=0)).astype(np.intp)
+        at_start = Countdowns.of(program, call.lengths if call.is_ragged else call.steps)
+        extent = Extent(frames, ragged, at_start, extent.at_end if extent else Countdowns.of(program, None))
+        if not call.is_ragged and call.where.rows:
+            program.shared[Extent] = call.steps, extent
+    return extent  # type: ignore[no-any-return]
 
 
 def has_ended(program: Program, call: Call) -> Array:
@@ -108,14 +144,9 @@ def run(
     execute: Callable[[list[Array], Array, Frames], list[Array]] | None = None,
 ) -> dict[str, Array]:
     """Return the outputs, and update `lines`."""
-    _check_conditions(program, call)
-    if program.latency != 0 and ((lines != states.initial) & states.derived).any():
+    (frames, ragged, at_start, at_end), timing, sequences = _extent(program, call), program.timing, []
+    if program.latency != 0 and np.count_nonzero((lines != states.initial) & states.derived):
         raise ValueError("This state is from the middle of a stream, and run() on this model starts a sequence.")
-    timing, sequences, ragged = program.timing, [], None
-    frames = max(0, *(needed(call.steps[needed.clock]) for needed in timing.frames)) * any(call.steps.values())
-    if call.is_ragged:
-        ragged = np.max([needed(call.lengths[needed.clock]) for needed in timing.frames], axis=0, initial=0)
-        ragged = (ragged * np.any(list(call.lengths.values()), axis=0)).astype(np.intp)
     for port, x in zip(timing.graph.inputs, call.inputs, strict=True):
         lengths = call.lengths[(port.length or T).clock]
         if timing.hop == 1 and frames <= len(x) and (ragged is None or (ragged <= lengths).all()):
@@ -126,13 +157,13 @@ def run(
         live = (np.arange(len(positions))[:, None] < lengths)[..., None] if call.is_ragged else True
         np.copyto(positions, x[: len(positions)], where=live)
     resets = None if call.resets is None else states.frames_with_resets(call.resets, frames)
-    _set_countdowns(timing, program.state, lines, call.lengths if call.is_ragged else call.steps)
+    at_start.put(lines)
     limits = Frames(frames, ragged, None, resets, states.initial, threads)
     outputs = execute(sequences, lines, limits) if execute else binder.plan.run(sequences, [], lines, *limits)
     if program.latency != 0:
         np.copyto(lines, states.initial, where=states.derived)
     else:
-        _set_countdowns(timing, program.state, lines, None)
+        at_end.put(lines)
         np.copyto(lines, states.initial, where=has_ended(program, call)[:, None] & states.derived)
     return {frame.port.name: output(program, frame, y, call) for frame, y in zip(binder.outputs, outputs, strict=True)}
 
@@ -187,7 +218,7 @@ def run_lead(timing: Timing, plan: Plan, lines: Array) -> None:
 def flush(program: Program, binder: Binder, lines: Array, batched: bool, threads: int) -> Any:
     """A stream has taken whole frames, so what is left of each length is that length at T = 0."""
     timing, results = program.timing, {}
-    _set_countdowns(timing, program.state, lines, {c.clock: np.zeros(1, int) for c in timing.countdowns.values()})
+    Countdowns.of(program, {length.clock: 0 for length in timing.countdowns.values()}).put(lines)
     frames = max(0, *(needed(0) for needed in timing.frames))
     for port, y in zip(
         timing.graph.outputs, _run_without_input(timing, binder.plan, frames, lines, threads), strict=True

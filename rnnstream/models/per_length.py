@@ -172,13 +172,8 @@ class _Groups:
         arrays = self.states.split(self.states.pack(state, where.batch), True)
         self.results = {port.name: np.zeros((where.rows, *port.features), model.dtype) for port in self.ports}
         self.groups: list[tuple[Array, dict[str, Shape], Any]] = []
-        lengths = np.stack([call.lengths[clock] for clock in clocks], axis=1)
-        for steps in (
-            np.unique(lengths[lengths.any(1)], axis=0).tolist()
-            if call.is_ragged
-            else lengths[:1][lengths[:1].any(1)].tolist()
-        ):
-            rows, one = np.flatnonzero((lengths == steps).all(1)), model._model_for(tuple(steps))
+        for steps, rows in _by_length(call, clocks):
+            one = model._model_for(tuple(steps))
             frames = self.frames_of(rows, steps)
             arguments = {name: frames[name][None] for name in one.inputs}, {k: v[rows] for k, v in arrays.items()}
             (y, final), pullback = (
@@ -243,6 +238,15 @@ class _Groups:
             for p in ports.given
         }
         return Gradients(one_or_all(dx) if input_gradient else None, self.as_state(arrays), weights)
+
+
+def _by_length(call: padded.Call, clocks: list[int]) -> list[tuple[list[int], Array]]:
+    """The steps of each input, and the rows that have those."""
+    if not call.is_ragged:
+        steps = [call.steps[clock] for clock in clocks]
+        return [(steps, np.arange(call.where.rows))] if any(steps) and call.where.rows else []
+    lengths = np.stack([call.lengths[clock] for clock in clocks], axis=1)
+    return [(s, np.flatnonzero((lengths == s).all(1))) for s in np.unique(lengths[lengths.any(1)], axis=0).tolist()]
 
 
 def _arranged(frame: Any, y: Array, call: padded.Call) -> Array:
