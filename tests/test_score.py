@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from test_files import FIXTURES
 from test_real_time import peak_bytes
 from zoo import assert_same_bits, build, normal, shared
 
 import rnnstream as rs
 from rnnstream.scoring import sequences, windows
+from rnnstream.scoring.choice import scorer_for
 
 pd, pl, pa = map(pytest.importorskip, ("pandas", "polars", "pyarrow"))
 pytest.importorskip("narwhals")
@@ -163,3 +165,13 @@ def test_the_turbofan_model_has_its_published_error():
     table["y"] = rs.score(model, table, table.columns[2:-1], by="engine", time="cycle")
     last = table.groupby("engine").tail(1).dropna()
     assert (len(last), round(abs(last["y"] - last["remaining"]).mean(), 2)) == (34, 10.93)
+
+
+@pytest.mark.parametrize("name", ["graph", "layers"])
+def test_a_state_of_format_version_1_continues(name):
+    model, data = rs.load(FIXTURES / f"v1-{name}.safetensors"), (FIXTURES / f"v1-{name}.state").read_bytes()
+    scorer, state = scorer_for(model), rs.State.from_bytes(data)
+    x = abs(normal(4, scorer.width)).round()
+    y = scorer.run(x, np.array([4]), memory=scorer.restored(data))
+    expected = model.stream(state=state).process(x.reshape(4, *next(iter(model.inputs.values()))))
+    assert_same_bits(y, expected.reshape(4, -1))

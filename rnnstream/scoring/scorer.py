@@ -58,7 +58,9 @@ class Scorer(ABC):
     def restored(self, data: bytes, ids: int | None = None) -> Arrays:
         state, memory = State.from_bytes(data), self.fresh_memory(1 if ids is None else ids)
         self.model._state_layout.check_origin(state, "The state")
-        for name in {*state, *memory} - self.model.given.keys():
+        # As in a stream, a state need not have the arrays that only say where it is in its sequence.
+        absent = {k for k, a in self.model._program.state.arrays.items() if a.role == "derived" and k not in state}
+        for name in {*state, *memory} - self.model.given.keys() - absent:
             if name not in state or name not in memory or state[name].shape != memory[name].shape[ids is None :]:
                 raise ValueError("The state was saved with another window, or with none.")
             memory[name][...] = state[name]
