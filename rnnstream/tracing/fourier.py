@@ -16,6 +16,7 @@ from rnnstream.graph.weights import Constant
 from rnnstream.tracing import indexing, sizes
 from rnnstream.tracing.elementwise import add, apply, astype, multiply
 from rnnstream.tracing.layout import as_tensor, broadcast_to, dtype_of, moveaxis, reshape, swapaxes
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.products import matmul
 from rnnstream.tracing.tensor import Tensor
 from rnnstream.tracing.tracer import active
@@ -45,7 +46,7 @@ def _width(n: int, inputs: int, outputs: int) -> int:
 
 def _resized(x: Any, size: int) -> Any:
     missing = size - sizes.as_int(x.shape[-1])
-    return indexing.pad_along(x, -1, 0, missing) if missing > 0 else indexing.slice_along(x, -1, 0, size)
+    return pad_along(x, -1, 0, missing) if missing > 0 else indexing.slice_along(x, -1, 0, size)
 
 
 def _for_each(matrix: Array, x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Slices, gathers, joins and pads, along any kind of axis."""
+"""Slices, gathers and joins along one axis of any kind. Along time, each is made of the others."""
 
 import math
 from collections.abc import Sequence
@@ -8,16 +8,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from rnnstream.common.arrays import FLOAT32, Array
-from rnnstream.common.limits import LARGEST_TENSOR, LARGEST_VOCABULARY, LARGEST_WEIGHT, check_limit
+from rnnstream.common.limits import LARGEST_VOCABULARY, LARGEST_WEIGHT, check_limit
 from rnnstream.graph.lengths import Length
 from rnnstream.graph.stateless import Lookup
 from rnnstream.graph.weights import derive
 from rnnstream.tracing import along_time, layout, rows, sizes
-from rnnstream.tracing.elementwise import BOOL, add, apply, multiply, subtract, where
+from rnnstream.tracing.elementwise import add, apply, multiply, subtract, where
 from rnnstream.tracing.layout import as_operand, as_tensor, expand_dims, moveaxis, reshape, squeeze
 from rnnstream.tracing.sizes import BATCH, ENDLESS, Dim, Size
 from rnnstream.tracing.tensor import Operand, Tensor
-from rnnstream.tracing.tracer import FIRST, SECOND, VALUE_SHIFT, UnsupportedError, active, as_range
+from rnnstream.tracing.tracer import FIRST, SECOND, VALUE_SHIFT, active, as_range
 
 
 def has_time_at(x: Operand, axis: int) -> bool:
@@ -89,7 +89,7 @@ def take(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
     """With `wraps`, negative indices count from the end."""
     axis, chosen = normalize_axis_index(axis, x.ndim), as_operand(indices)
     is_on_rows = isinstance(x, Tensor) and x.batch and x.batch.axis == axis
-    if is_on_rows and isinstance(chosen, Tensor) and (picked := _from_own_rows(as_tensor(x), chosen, axis)) is not None:
+    if is_on_rows and isinstance(chosen, Tensor) and (picked := from_own_rows(as_tensor(x), chosen, axis)) is not None:
         return picked
     if isinstance(chosen, Tensor) or (sizes.is_symbolic(chosen) and not has_time_at(x, axis)):
         return _looked_up(x, as_tensor(chosen), axis, wraps)
@@ -115,7 +115,7 @@ def take(x: Operand, indices: Any, axis: int, wraps: bool = True) -> Any:
     )
 
 
-def _from_own_rows(x: Tensor, indices: Tensor, axis: int) -> Any:
+def from_own_rows(x: Tensor, indices: Tensor, axis: int) -> Any:
     """Along an axis that starts with the batch, by indices that reorder the rows, or that stay within each row."""
     if x.shape[axis] == BATCH and indices.ndim == 1 and (order := rows.order_in(indices)) is not None:
         return rows.reordered(x, order)
@@ -257,71 +257,6 @@ def ones_along_time(x: Tensor) -> Tensor:
     return Tensor(active().lift(np.ones((1,) * x.ndim)), FLOAT32, (x.time,), None, x.flipped)
 
 
-def pad_along(x: Operand, axis: int, before: Dim, after: Dim, mode: str = "constant", value: Any = 0) -> Any:
-    """Negative amounts crop. `mode` is as for `numpy.pad`."""
-    axis, front = normalize_axis_index(axis, x.ndim), sizes.as_int(before)
-    if front == 0 and after == 0:
-        return x
-    if isinstance(x, Tensor) and x.has_time_at(axis):
-        return _padded_in_time(along_time.on_own_axis(x), axis, front, sizes.length_of(after), mode, as_operand(value))
-    x = layout.static_along(x, [axis], "pads") if isinstance(x, Tensor) else x
-    count, back = x.shape[axis], sizes.as_int(after)
-    assert isinstance(count, int)
-    check_limit("The size of a padded axis", count + front + back, LARGEST_TENSOR)
-    if count + front + back < 0:
-        raise ValueError(f"it crops more than its axis of {count}")
-    if mode != "constant":
-        kept = np.arange(count)[max(-front, 0) : max(count + min(back, 0), 0)]
-        return take(x, np.pad(kept, (max(front, 0), max(back, 0)), mode), axis)  # type: ignore[call-overload]
-    places, fill = np.arange(-front, count + back), as_operand(value)
-    if isinstance(fill, np.ndarray) and fill.dtype != object and np.isfinite(fill).all():
-        fill = fill.astype(layout.dtype_of(x))
-    border = (
-        layout.broadcast_to(reshape(fill, [1] * x.ndim), [*x.shape[:axis], 1, *x.shape[axis + 1 :]])
-        if not isinstance(x, Tensor) or isinstance(fill, Tensor)
-        else None
-    )
-    if border is None:
-        assert isinstance(x, Tensor)
-        lifted = as_tensor(fill).addresses.reshape(())
-        x = along_time.settled(x) if lifted else x
-        shape = (*x.addresses.shape[:axis], 1, *x.addresses.shape[axis + 1 :])
-        wider = x.changed(addresses=np.concatenate([x.addresses, np.broadcast_to(lifted, shape)], axis))
-    else:
-        wider = concatenate([x, border], axis)
-    return take(wider, np.where((places >= 0) & (places < count), places, count), axis)
-
-
-def _padded_in_time(x: Tensor, axis: int, before: int, after: Length, mode: str, value: Operand) -> Any:
-    tracer, zero = active(), Length((0,))
-    if after.growth:
-        tracer.no_rule("pads by a share of the length")
-    front, back = max(before, 0), after.larger(zero)
-    if mode == "constant":
-        padded = along_time.padded(x, front, back)
-        if not isinstance(value, np.ndarray) or value.any():
-            padded = where(along_time.padded(ones_along_time(x), front, back), padded, reshape(value, [])).changed(
-                dtype=x.dtype
-            )
-        end = padded.length + after.smaller(zero)
-        tracer.assume(end + min(before, 0))
-        return along_time.cropped(padded, max(-before, 0), end)
-    x, count = (
-        _padded_in_time(x, axis, min(before, 0), after.smaller(zero), "constant", np.zeros(())),
-        sizes.as_int(sizes.size_of(back)),
-    )
-    if mode == "edge":
-        ends = [take(x, [index], axis) for index in (0, -1)]
-        head, tail = (take(end, np.zeros(n, int), axis) for end, n in zip(ends, (front, count), strict=True))
-    else:
-        skip = int(mode == "reflect")
-        first, last = (count, front) if mode == "wrap" else (front, count)
-        head = slice_along(x, axis, skip, skip + first)
-        tail = slice_along(x, axis, -last - skip, -skip or None) if last else slice_along(x, axis, 0, 0)
-        head, tail = (tail, head) if mode == "wrap" else (flip(head, axis), flip(tail, axis))
-    return concatenate([head, x, tail], axis)
-
-
 def stack(operands: Sequence[Any], axis: int = 0) -> Any:
     return concatenate([expand_dims(as_operand(operand), axis) for operand in operands], axis)
 
@@ -364,101 +299,3 @@ def is_whole_length(lengths: Any, size: Dim) -> bool:
     return tracer.is_constant(addresses) and bool(
         (tracer.numbers(tracer.constant_at(addresses)) == sizes.declared(size)).all()
     )
-
-
-def scattered(x: Operand, indices: tuple[Array, ...], updates: Operand, reduction: str = "none") -> Any:
-    """`x` with `x[indices] = updates`, or with the two joined by "add", "mul", "min", "max" or "mean"."""
-    lead, rest = [sizes.as_int(size) for size in x.shape[: len(indices)]], x.shape[len(indices) :]
-    places = np.arange(math.prod(lead)).reshape(lead)[indices]
-    if places.shape != updates.shape[: places.ndim] or reduction not in ("none", "add", "mul", "min", "max", "mean"):
-        raise ValueError("its updates or its reduction are impossible")
-    y, updates = reshape(x, [math.prod(lead), *rest]), reshape(updates, [places.size, *rest])
-    places, pending = places.reshape(-1), np.arange(places.size)
-    while len(pending):
-        # A reduction takes one update for each place at a time.
-        now = pending if reduction == "none" else pending[np.unique(places[pending], return_index=True)[1]]
-        new, sources = take(updates, now, 0), np.arange(math.prod(lead))
-        if reduction != "none":
-            new = apply(reduction.replace("mean", "add"), take(y, places[now], 0), new)
-        sources[places[now]] = len(sources) + np.arange(len(now))
-        y, pending = take(concatenate([y, new]), sources, 0), np.setdiff1d(pending, now, True)
-    if reduction == "mean":
-        if layout.dtype_of(x).kind != "f":
-            raise UnsupportedError("a mean of integers")
-        y = apply("div", y, expand_dims(np.bincount(places, minlength=math.prod(lead)) + 1.0, range(1, y.ndim)))
-    return reshape(y, x.shape)
-
-
-def getitem(x: Operand, key: Any) -> Any:
-    items = [
-        item if item is None or item is ... or isinstance(item, slice) else as_operand(item)
-        for item in (key if isinstance(key, tuple) else (key,))
-    ]
-    items = [
-        part for item in items for part in (_true_places(item) if getattr(item, "dtype", None) == BOOL else [item])
-    ]
-    given = sum(item is not None and item is not ... for item in items)
-    if given > x.ndim:
-        raise IndexError(f"{given} indices are too many for shape {x.shape}")
-    at = next((index for index, item in enumerate(items) if item is ...), len(items))
-    # Even an ellipsis that stands for no axes keeps the arrays around it apart.
-    sides = [any(isinstance(item, Tensor | np.ndarray) for item in side) for side in (items[:at], items[at + 1 :])]
-    items[at : at + 1] = [slice(None)] * (x.ndim - given)
-    arrays: dict[int, Any] = {}
-    for axis, item in enumerate(items):
-        if item is None:
-            x = expand_dims(x, axis)
-        elif isinstance(item, slice):
-            x = slice_along(x, axis, item.start, item.stop, sizes.as_int(1 if item.step is None else item.step))
-        else:
-            arrays[axis] = item
-    return _indexed(x, arrays, all(sides)) if arrays else x
-
-
-def _true_places(mask: Any) -> tuple[Array, ...]:
-    if isinstance(mask, Tensor):
-        raise UnsupportedError("a boolean index from the data, whose result has no fixed size (use where)")
-    return np.nonzero(mask)
-
-
-def _for_each_row(x: Operand, wide: dict[int, Any]) -> Any:
-    """x[arange(B), indices] and the like, with the axes of the indices first."""
-    batch = x.batch.axis if isinstance(x, Tensor) and x.batch else None
-    own = wide.get(batch) if batch is not None else None
-    if own is None or (isinstance(own, Tensor) == active().batch_is_one):
-        return None
-    ((axis, indices),) = (item for item in wide.items() if item[0] != batch)
-    rowwise = (
-        _from_own_rows(moveaxis(x, [batch, axis], [0, 1]), own, 0)
-        if isinstance(own, Tensor)
-        else take(moveaxis(x, [batch, axis], [0, 1]), own, 0)
-    )
-    if rowwise is None:
-        return None
-    ndim = max(own.ndim, indices.ndim)
-    indices = expand_dims(layout.with_ndim(indices, ndim), range(1 - x.ndim, 0))
-    return squeeze(take_along_axis(layout.with_ndim(rowwise, indices.ndim), indices, ndim), ndim)
-
-
-def _indexed(x: Operand, arrays: dict[int, Any], are_apart: bool) -> Any:
-    """NumPy's indexing by several arrays, which broadcast."""
-    axes = list(arrays)
-    target = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) and not are_apart else 0
-    for axis in reversed([axis for axis in axes if not arrays[axis].ndim]):
-        x = take(x, arrays[axis], axis)
-    wide = {
-        axis - sum(other < axis and not arrays[other].ndim for other in axes): arrays[axis]
-        for axis in axes
-        if arrays[axis].ndim
-    }
-    if not wide:
-        return x
-    if len(wide) == 2 and (paired := _for_each_row(x, wide)) is not None:
-        return moveaxis(paired, range(count := paired.ndim - x.ndim + 2), range(target, target + count))
-    x, flat = moveaxis(x, list(wide), range(target, target + len(wide))), next(iter(wide.values()))
-    if len(wide) > 1:
-        flat, counts = 0, [sizes.as_int(size) for size in x.shape[target : target + len(wide)]]
-        for indices, count in zip(wide.values(), counts, strict=True):
-            flat = add(multiply(flat, count), take(np.arange(count), indices, 0))
-        x = reshape(x, [*x.shape[:target], math.prod(counts), *x.shape[target + len(wide) :]])
-    return take(x, flat, target)

@@ -13,10 +13,21 @@ import numpy as np
 from rnnstream.common.arrays import FLOAT32, Array, by_name, fits
 from rnnstream.graph.lengths import T
 from rnnstream.models.model import Model
-from rnnstream.tracing import complex_values, elementwise, formulas, fourier, indexing, layout, products, reductions
+from rnnstream.tracing import (
+    complex_values,
+    elementwise,
+    formulas,
+    fourier,
+    indexing,
+    layout,
+    products,
+    reductions,
+    subscripts,
+)
 from rnnstream.tracing.complex_values import Complex, is_complex, parts_of
 from rnnstream.tracing.elementwise import apply, divide, multiply, negative, subtract
 from rnnstream.tracing.layout import as_operand, as_tensor, reshape
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.recurrences import Call
 from rnnstream.tracing.tensor import Tensor
 from rnnstream.tracing.tracer import UnsupportedError, active, select
@@ -62,7 +73,7 @@ def _pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         raise UnsupportedError(f"numpy.pad in mode {mode!r}, or with several values")
     for axis, (before, after) in enumerate(np.broadcast_to(pad_width, (x.ndim, 2)).tolist()):
-        x = indexing.pad_along(x, axis, before, after, mode, constant_values)
+        x = pad_along(x, axis, before, after, mode, constant_values)
     return x
 
 
@@ -357,7 +368,7 @@ class Frame(np.lib.mixins.NDArrayOperatorsMixin):
         return partial(_call, name, FUNCTIONS.get(name), self) if name in FUNCTIONS else refuse(f"the attribute {name}")
 
     def __getitem__(self, key: Any) -> Any:
-        return _call("indexing", indexing.getitem, self, key)
+        return _call("indexing", subscripts.getitem, self, key)
 
     def __len__(self) -> int:
         return len(self.tensor.addresses)

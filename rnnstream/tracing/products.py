@@ -11,8 +11,8 @@ from rnnstream.graph.stateless import PairProduct, Product
 from rnnstream.graph.weights import Constant, derive
 from rnnstream.tracing import layout, reductions, sizes
 from rnnstream.tracing.elementwise import as_truth, exact, multiply, wrapped
-from rnnstream.tracing.indexing import getitem
 from rnnstream.tracing.layout import as_tensor, expand_dims, reshape, transpose
+from rnnstream.tracing.subscripts import getitem
 from rnnstream.tracing.tensor import Operand, Tensor, memory_order
 from rnnstream.tracing.tracer import FIRST, SECOND, ZERO, active, select
 

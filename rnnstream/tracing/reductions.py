@@ -26,8 +26,9 @@ from rnnstream.tracing.elementwise import (
     where,
 )
 from rnnstream.tracing.formulas import isnan, logical_or, square
-from rnnstream.tracing.indexing import arange, concatenate, flip, has_time_at, pad_along, slice_along, take_along_axis
+from rnnstream.tracing.indexing import arange, concatenate, flip, has_time_at, slice_along, take_along_axis
 from rnnstream.tracing.layout import as_tensor, broadcast_to, expand_dims, moveaxis, reshape, squeeze
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.reshaping import count_of
 from rnnstream.tracing.sizes import BATCH, Dim, Size, as_int
 from rnnstream.tracing.tensor import Operand, Tensor, memory_order

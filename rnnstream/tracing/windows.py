@@ -12,8 +12,9 @@ from rnnstream.graph.stateless import Reduce
 from rnnstream.graph.weights import Constant
 from rnnstream.tracing import along_time, fourier, layout, reductions, sizes
 from rnnstream.tracing.elementwise import add, apply, divide, where, with_axis_innermost
-from rnnstream.tracing.indexing import has_time_at, ones_along_time, pad_along, repeat_along, take
+from rnnstream.tracing.indexing import has_time_at, ones_along_time, repeat_along, take
 from rnnstream.tracing.layout import as_tensor, expand_dims, moveaxis, reshape, transpose
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.products import product
 from rnnstream.tracing.sizes import Dim, Size
 from rnnstream.tracing.tensor import Operand, Tensor

@@ -13,9 +13,10 @@ from rnnstream.graph.cells import SIGMOID, TANH, Lstm, Rnn
 from rnnstream.graph.functions import FUNCTIONS, Formula
 from rnnstream.tracing import formulas, norms, products, reductions, windows
 from rnnstream.tracing.elementwise import add, apply, astype, divide, multiply, subtract
-from rnnstream.tracing.indexing import concatenate, flip, getitem, take
+from rnnstream.tracing.indexing import concatenate, flip, take
 from rnnstream.tracing.layout import INT64, reshape, swapaxes, transpose
 from rnnstream.tracing.recurrences import recur
+from rnnstream.tracing.subscripts import getitem
 from rnnstream.tracing.tracer import UnsupportedError, active
 
 ACTIVATIONS = {name: Formula(name) for name in ("identity", "tanh", "relu", "sigmoid", "softsign", "softplus")}

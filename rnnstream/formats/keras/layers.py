@@ -15,6 +15,7 @@ from rnnstream.tracing import formulas, indexing, norms, products, reductions, w
 from rnnstream.tracing.constants import fixed
 from rnnstream.tracing.elementwise import add, apply, astype, divide, multiply, subtract, where
 from rnnstream.tracing.layout import INT64, broadcast_to, expand_dims, moveaxis, reshape, swapaxes, transpose
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.reshaping import count_of
 from rnnstream.tracing.tracer import UnsupportedError
 from rnnstream.tracing.windows import Sliding
@@ -176,7 +177,7 @@ def up_sampling(x: Any, *, size: Any, data_format: str | None = None, interpolat
 
 def padded(x: Any, amounts: Any, data_format: str | None) -> Any:
     for axis, (before, after) in zip(_space(x, data_format), np.reshape(amounts, (-1, 2)).tolist(), strict=True):
-        x = indexing.pad_along(x, axis, before, after)
+        x = pad_along(x, axis, before, after)
     return x
 
 

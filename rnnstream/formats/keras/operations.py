@@ -9,7 +9,7 @@ import numpy as np
 from rnnstream.formats.keras.file import snake_case
 from rnnstream.formats.keras.layers import ACTIVATIONS, activate
 from rnnstream.formats.keras.model import Entry
-from rnnstream.tracing import indexing, reductions
+from rnnstream.tracing import reductions, subscripts
 from rnnstream.tracing.elementwise import astype
 from rnnstream.tracing.layout import broadcast_to, reshape
 from rnnstream.tracing.numpy_names import FUNCTIONS
@@ -22,7 +22,7 @@ def _filled(value: int, x: Any, dtype: Any = None) -> Any:
 def _subscript(x: Any, key: Any = None, slice_spec: Any = None) -> Any:
     items = key if slice_spec is None else slice_spec
     items = items if isinstance(items, list | tuple) else [items]
-    return indexing.getitem(
+    return subscripts.getitem(
         x, tuple(slice(i["start"], i["stop"], i["step"]) if isinstance(i, dict) else i for i in items)
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from rnnstream.common.arrays import FLOAT32
-from rnnstream.tracing import along_time, indexing, rows, sizes
+from rnnstream.tracing import along_time, indexing, rows, sizes, subscripts
 from rnnstream.tracing.constants import dims_in, fixed, number_in
 from rnnstream.tracing.elementwise import astype
 from rnnstream.tracing.layout import (
@@ -19,6 +19,7 @@ from rnnstream.tracing.layout import (
     squeeze,
     transpose,
 )
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.reshaping import count_of
 from rnnstream.tracing.sizes import ENDLESS
 from rnnstream.tracing.tensor import Tensor
@@ -52,7 +53,7 @@ def pad(x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "
         raise UnsupportedError(f"mode {mode!r}")
     amounts, axes = dims_in(pads), range(x.ndim) if axes is None else dims_in(axes)
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        x = indexing.pad_along(x, axis, before, after, mode, 0 if value is None or np.shape(value) == (0,) else value)
+        x = pad_along(x, axis, before, after, mode, 0 if value is None or np.shape(value) == (0,) else value)
     return x
 
 
@@ -67,7 +68,7 @@ def gather_nd(x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
         expand_dims(indexing.arange(0, x.shape[axis]), [other for other in range(indices.ndim - 1) if other != axis])
         for axis in range(batch_dims)
     ]
-    return indexing.getitem(x, (*leading, *(indexing.take(indices, k, -1) for k in range(indices.shape[-1]))))
+    return subscripts.getitem(x, (*leading, *(indexing.take(indices, k, -1) for k in range(indices.shape[-1]))))
 
 
 def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
@@ -80,14 +81,14 @@ def scatter_nd(x: Any, indices: Any, updates: Any, *, reduction: str = "none") -
             zeros = np.zeros(parts[0].addresses.shape, np.int64)
             places = tuple(zeros if k in own else fixed(part.changed(places=())) for k, part in enumerate(parts))
             return _within_each_frame(along_time.settled(x), places, spread, reduction)
-    return indexing.scattered(x, tuple(map(fixed, parts)), updates, reduction)
+    return subscripts.scattered(x, tuple(map(fixed, parts)), updates, reduction)
 
 
 def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none") -> Any:
     if (order := rows.order_in(indices)) is not None and rows.order_in(updates) == () and reduction == "none":
         return rows.inverse(order)
     axis, free = normalize_axis_index(axis, x.ndim), indices.places if isinstance(indices, Tensor) else ()
-    scatter: Callable[..., Any] = indexing.scattered
+    scatter: Callable[..., Any] = subscripts.scattered
     if free and all(p.axis != axis and indices.shape[p.axis] == x.shape[p.axis] for p in free):
         x, _, updates = aligned([x, indices, updates], axis)
         indices, scatter = indices.changed(places=()), _within_each_frame
@@ -99,7 +100,7 @@ def scatter_elements(x: Any, indices: Any, updates: Any, *, axis: int = 0, reduc
 def _within_each_frame(x: Tensor, places: tuple[Any, ...], updates: Tensor, reduction: str) -> Any:
     if x.batch and updates.batch and x.batch.order != updates.batch.order:
         active().cross_batch("pairs the rows of the batch with each other")
-    y = indexing.scattered(x.changed(places=()), places, updates.changed(places=()), reduction)
+    y = subscripts.scattered(x.changed(places=()), places, updates.changed(places=()), reduction)
     return y.changed(places=x.places)
 
 

@@ -11,9 +11,10 @@ from rnnstream.graph.functions import Formula
 from rnnstream.layers.activation import PARAMETERS, as_formula
 from rnnstream.tracing.constants import weights_in
 from rnnstream.tracing.elementwise import apply
-from rnnstream.tracing.indexing import getitem, stack, take
+from rnnstream.tracing.indexing import stack, take
 from rnnstream.tracing.layout import broadcast_to, expand_dims, swapaxes, transpose
 from rnnstream.tracing.recurrences import live_steps, recur
+from rnnstream.tracing.subscripts import getitem
 from rnnstream.tracing.tracer import UnsupportedError
 
 # Our gates as ONNX's blocks, and which of our three activations a cell's list names.

@@ -10,7 +10,19 @@ import torch
 from rnnstream.common.arrays import FLOAT32, FLOAT64
 from rnnstream.formats.torch import neural, recurrent
 from rnnstream.formats.torch.recurrent import Packing
-from rnnstream.tracing import elementwise, formulas, indexing, layout, norms, products, reductions, rows, sizes, windows
+from rnnstream.tracing import (
+    elementwise,
+    formulas,
+    indexing,
+    layout,
+    norms,
+    products,
+    reductions,
+    rows,
+    sizes,
+    subscripts,
+    windows,
+)
 from rnnstream.tracing.constants import fixed, inputs_behind
 from rnnstream.tracing.elementwise import add, apply, astype, divide, multiply, subtract, where
 from rnnstream.tracing.layout import as_operand, broadcast_to, dtype_of, expand_dims, moveaxis, reshape, swapaxes
@@ -146,7 +158,7 @@ def getitem(x: Any, key: Any) -> Any:
         plain or item is None or item is ... or isinstance(item, slice)
         for plain, item in zip(is_plain, items, strict=True)
     ):
-        x = indexing.getitem(
+        x = subscripts.getitem(
             x,
             tuple(
                 item if plain or item is ... else slice(None)
@@ -155,7 +167,7 @@ def getitem(x: Any, key: Any) -> Any:
             ),
         )
         items = tuple(item for plain, item in zip(is_plain, items, strict=True) if not plain)
-    return indexing.getitem(x, items)
+    return subscripts.getitem(x, items)
 
 
 def setitem(x: Any, key: Any, value: Any) -> Any:
@@ -187,7 +199,7 @@ def _put(x: Any, axis: int, item: Any, value: Any) -> Any:
         after = [] if item.stop is None else [indexing.slice_along(x, axis, head.shape[axis] + value.shape[axis])]
         return indexing.concatenate([head, value, *after], axis)
     places = np.arange(sizes.as_int(x.shape[axis]))[item if isinstance(item, slice) else fixed(item)]
-    return moveaxis(indexing.scattered(moveaxis(x, axis, 0), (places,), moveaxis(value, axis, 0)), 0, axis)
+    return moveaxis(subscripts.scattered(moveaxis(x, axis, 0), (places,), moveaxis(value, axis, 0)), 0, axis)
 
 
 def scatter(input: Any, dim: int, index: Any, src: Any = None, value: Any = None) -> Any:

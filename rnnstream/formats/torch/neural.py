@@ -12,6 +12,7 @@ from rnnstream.tracing import formulas, indexing, norms, products, reductions, s
 from rnnstream.tracing.constants import weights_in
 from rnnstream.tracing.elementwise import add, apply, divide, multiply, where
 from rnnstream.tracing.layout import dtype_of, expand_dims, squeeze, swapaxes, transpose
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.tracer import UnsupportedError
 from rnnstream.tracing.windows import Sliding
 
@@ -124,9 +125,7 @@ def interpolate(input: Any, size: Any = None, scale_factor: Any = None, mode: st
 def pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Any:
     for axis in range(len(pad) // 2):
         ours = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-        input = indexing.pad_along(
-            input, -1 - axis, pad[2 * axis], pad[2 * axis + 1], ours, 0 if value is None else value
-        )
+        input = pad_along(input, -1 - axis, pad[2 * axis], pad[2 * axis + 1], ours, 0 if value is None else value)
     return input
 
 

@@ -12,8 +12,9 @@ from rnnstream.graph.functions import Formula
 from rnnstream.tracing import sizes
 from rnnstream.tracing.constants import weights_in
 from rnnstream.tracing.elementwise import apply, where
-from rnnstream.tracing.indexing import arange, concatenate, pad_along, stack, take
+from rnnstream.tracing.indexing import arange, concatenate, stack, take
 from rnnstream.tracing.layout import expand_dims, reshape, swapaxes, transpose
+from rnnstream.tracing.padding import pad_along
 from rnnstream.tracing.recurrences import live_steps, recur
 from rnnstream.tracing.sizes import Dim
 from rnnstream.tracing.tracer import UnsupportedError
