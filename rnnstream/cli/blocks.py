@@ -12,6 +12,11 @@ BLOCK = 2**16  # numbers
 COLUMNS = "table columns"
 
 
+def as_note(content: Any) -> Array:
+    """A state file holds only arrays."""
+    return np.frombuffer(json.dumps(content).encode(), np.uint8)
+
+
 class Block(NamedTuple):
     values: Array  # (rows, columns)
     numbers: Sequence[int] | Array = ()  # of its rows in the input, for messages
@@ -45,8 +50,7 @@ class Source(NamedTuple):
 
     def note(self) -> dict[str, Array]:
         """For a state file, so that a later file with other columns is noticed."""
-        text = json.dumps([name.strip().casefold() for name in self.names])
-        return {COLUMNS: np.frombuffer(text.encode(), np.uint8)} if self.names else {}
+        return {COLUMNS: as_note([name.strip().casefold() for name in self.names])} if self.names else {}
 
     def check_note(self, notes: Mapping[str, Array]) -> None:
         if self.names and COLUMNS in notes and not np.array_equal(notes[COLUMNS], self.note()[COLUMNS]):

@@ -19,6 +19,7 @@ from rnnstream.models.model import Model
 from rnnstream.models.per_length import PerLengthModel
 from rnnstream.models.state import State
 from rnnstream.scoring.grouping import complete_rows
+from rnnstream.scoring.scorer import by_port
 
 # The framer is saved with the state, under names that `State.from_bytes` passes over.
 PENDING, HOP = "framer pending", "framer hop"
@@ -89,7 +90,7 @@ class FramesJob:
             rows = np.concatenate(self.held) if len(self.held) > 1 else rows
             rows, rest = np.split(rows, [len(rows) - len(rows) % self.model.hop])
             self.held = [rest] if len(rest) else []
-            yield self.joined(self.stream.process(self.ports(rows)))
+            yield self.joined(self.stream.process(by_port(self.model._input_ports, rows)))
 
     def finish(self) -> Iterator[Array]:
         if self.framer and not self.is_resumable:
@@ -101,9 +102,10 @@ class FramesJob:
 
     def run_whole(self, rows: Array) -> Array:
         """A model that looks ahead takes the input as one sequence, in its file's layout."""
-        windowed, x = isinstance(self.model, PerLengthModel), self.ports(rows)
+        windowed, ports = isinstance(self.model, PerLengthModel), self.model._input_ports
+        x = by_port(ports, rows)
         y = self.model.run(
-            {port.name: np.moveaxis(x[port.name], 0, port.time_axis or 0) for port in self.model._input_ports}
+            {p.name: np.moveaxis(x[p.name].reshape(len(rows), *p.shape), 0, p.time_axis or 0) for p in ports}
             | dict(self.given),
             threads=self.threads,
         ).y
@@ -116,13 +118,6 @@ class FramesJob:
             for part, port in zip(parts, self.model._graph.outputs, strict=True)
         ]
         return self.joined(dict(enumerate(ordered)))
-
-    def ports(self, rows: Array) -> dict[str, Array]:
-        shapes = self.model.inputs
-        parts = np.split(rows, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=1)
-        return {
-            name: part.reshape(len(rows), *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
-        }
 
     def joined(self, y: Any) -> Array:
         parts = list(y.values()) if isinstance(y, dict) else [y]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rnnstream.cli.blocks import Block, Source
+from rnnstream.cli.blocks import Block, Source, as_note
 from rnnstream.cli.sinks import Columns, result_names
 from rnnstream.common import container
 from rnnstream.common.arrays import Array
@@ -31,6 +31,7 @@ class TableJob:
         self.scorer = scorer_for(model, options.window, options.threads, options.carry)
         self.source, self.name, self.missing = source, options.input, options.missing
         self.given, (self.by, self.time) = {name: array.reshape(1, -1) for name, array in given.items()}, source.roles
+        # The inputs that hold for a whole sequence and come from columns, with the number of those.
         self.held = dict(zip((k for k in dict(options.given or ()) if k not in given), source.held, strict=True))
         self.has_decimal_comma = options.decimal_comma
         names = result_names({port.name: port.size for port in self.scorer.outputs})
@@ -59,23 +60,19 @@ class TableJob:
         texts = {key: list(chain(*(block.keys[key] for block in blocks))) for key in (*self.by, *self.time)}
         ids = [grouping.id_column(source.key_names[key], (x.strip() or None for x in texts[key])) for key in self.by]
         pointed = (lambda text: text.replace(",", ".")) if self.has_decimal_comma else str
-        times = [grouping.time_column(source.key_names[key], map(pointed, texts[key]), place) for key in self.time]
-        chosen = grouping.complete_rows(values, source.names, ids + times, self.missing, place, "--missing skip")
-        groups = grouping.grouped(len(values), ids, times[0] if times else None, chosen)
-        frames, *parts = np.split(values, np.cumsum([self.scorer.width, *self.held.values()]), 1)
-        given = self.given | {
-            name: groups.held(name, part, place) for name, part in zip(self.held, parts, strict=False)
-        }
+        times = (grouping.time_column(source.key_names[key], map(pointed, texts[key]), place) for key in self.time)
+        table = grouping.Table(values, source.names, self.held, ids, next(times, None), place)
+        groups, frames, given = grouping.as_sequences(table, self.missing, "--missing skip")
         if self.memory is None:
-            return groups.scattered(self.scorer.run(groups.gathered(frames), groups.lengths, given), len(values))
+            return groups.scattered(self.scorer.run(frames, groups.lengths, self.given | given), len(values))
         labels = [tuple(texts[key][row].strip() for key in self.by) for row in groups.rows_at(groups.starts).tolist()]
-        if times:
-            self.continue_times(labels, times[0], groups, place)
+        if table.time:
+            self.continue_times(labels, table.time, groups, place)
         known, rows = len(self.ids), np.array([self.ids.setdefault(label, len(self.ids)) for label in labels], np.intp)
         fresh = self.scorer.fresh_memory(len(self.ids) - known)
         self.memory = {name: np.concatenate([array, fresh[name]]) for name, array in self.memory.items()}
         own = rows_of(self.memory, rows)
-        results = self.scorer.run(groups.gathered(frames), groups.lengths, given, own)
+        results = self.scorer.run(frames, groups.lengths, self.given | given, own)
         for name, array in own.items():
             self.memory[name][rows] = array
         return groups.scattered(results, len(values))
@@ -115,6 +112,5 @@ class TableJob:
         if not (self.by or self.last_times):
             return self.scorer.saved(self.memory if self.ids else self.scorer.fresh_memory(1), self.source.note())
         ids = [[label, self.last_times.get(label)] for label in self.ids]
-        text = json.dumps({"by": self.by_names, "time": self.kind_of_time, "ids": ids})
-        notes = {IDS: np.frombuffer(text.encode(), np.uint8)} | self.source.note()
+        notes = {IDS: as_note({"by": self.by_names, "time": self.kind_of_time, "ids": ids})} | self.source.note()
         return self.scorer.saved(self.memory, notes, has_ids=True)

@@ -25,15 +25,15 @@ def hoisted(graph: Graph) -> tuple[Graph, Graph] | None:
                 node = node.changed(x=products, takes_products=True)
                 early.add(products.value)
         rest.append(node)
-    needed = {view.value for node in rest for view in node.operands} | {port.value for port in graph.outputs}
+    needed = {view.value for node in rest for view in node.operands}
     if not first.nodes or not early.isdisjoint(port.value for port in graph.outputs) or early.isdisjoint(needed):
         return None
     handed = [Port(f"value {value}", value, (first.sizes[value],)) for value in sorted(early & needed)]
     second = replace(graph, sizes=first.sizes, nodes=rest, inputs=handed)
     # Each output is a value of its own, even where it is an input too.
-    is_input = {port.value for port in graph.inputs}.__contains__
+    inputs = {port.value for port in graph.inputs}
     first.outputs = [
-        port._replace(value=first.join(whole(port.value, port.size)).value) if is_input(port.value) else port
+        port._replace(value=first.join(whole(port.value, port.size)).value) if port.value in inputs else port
         for port in handed
     ]
     return first, second

@@ -8,6 +8,7 @@ import numpy as np
 
 from rnnstream.common.arrays import Array, by_name
 from rnnstream.common.extras import require
+from rnnstream.models.backprop import one_or_all
 from rnnstream.models.model import Model
 from rnnstream.scoring import grouping
 from rnnstream.scoring.choice import Window, scorer_for
@@ -102,16 +103,16 @@ def score(
     for name, shape in ports.items():
         if len(names[name]) != np.prod(shape):
             raise ValueError(f"The input {name!r} takes {np.prod(shape)} columns, got {len(names[name])}.")
-    values = numbers(table, features, model.dtype)
-    keys = [_key(table.get_column(name), False) for name in ids]
-    times = [_key(table.get_column(name), True) for name in _listed(time)]
-    if len(times) > 1:
+    if len(times := _listed(time)) > 1:
         raise ValueError(f"time must be one column, got {time}.")
-    chosen = grouping.complete_rows(values, features, keys + times, missing, _place, 'missing="skip"')
-    groups = grouping.grouped(len(table), keys, times[0] if times else None, chosen)
-    parts = np.split(values, np.cumsum([scorer.width, *(len(names[name]) for name in model.given)]), 1)
-    given = {name: groups.held(name, part, _place) for name, part in zip(model.given, parts[1:], strict=False)}
-    frames = groups.gathered(parts[0])
-    del values, parts, keys, times
-    results = by_port(scorer.outputs, groups.scattered(scorer.run(frames, groups.lengths, given), len(table)))
-    return results if len(results) > 1 else results.popitem()[1]
+    rows = grouping.Table(
+        values=numbers(table, features, model.dtype),
+        names=features,
+        held={name: len(names[name]) for name in model.given},
+        ids=[_key(table.get_column(name), False) for name in ids],
+        time=_key(table.get_column(times[0]), True) if times else None,
+        place=_place,
+    )
+    groups, frames, given = grouping.as_sequences(rows, missing, 'missing="skip"')
+    del rows  # the frames are a sorted copy
+    return one_or_all(by_port(scorer.outputs, groups.scattered(scorer.run(frames, groups.lengths, given), len(table))))

@@ -94,6 +94,11 @@ class Model(ABC):
         return self._graph.inputs
 
     @property
+    def _output_ports(self) -> list[Port]:
+        """Empty where no rule has found their axes."""
+        return self._graph.outputs
+
+    @property
     def inputs(self) -> dict[str, Shape]:
         """The shape of one frame of each input that is a sequence."""
         return {port.name: port.shape for port in self._input_ports}

@@ -90,6 +90,10 @@ class PerLengthModel(Model):
         return self._ports.inputs
 
     @property
+    def _output_ports(self) -> list[Port]:
+        return self._ports.outputs
+
+    @property
     def given(self) -> dict[str, Shape]:
         return {port.name: port.shape for port in self._ports.given}
 

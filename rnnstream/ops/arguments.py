@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,6 @@ from rnnstream.common.arrays import FLOAT32, FLOAT64, LAYOUTS, Array, Shape, as_
 from rnnstream.engine.core.records import Form
 from rnnstream.engine.single_step import SingleStep
 from rnnstream.models.lone_cell import LoneCell
-
-Kind = TypeVar("Kind")
 
 
 def read_x(x: Any, axes: str) -> Array:

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from rnnstream.graph.functions import Formula
 from rnnstream.layers.activation import PARAMETERS, as_formula
-
-Choice = TypeVar("Choice", bound=Enum)
 
 
 class RnnDataFormat(Enum):

@@ -14,22 +14,18 @@ LONGEST_WINDOW = 2**18
 
 
 class NeedsWindowError(ValueError):
-    def __init__(self, problem: str) -> None:
-        self.problem = f"{problem}, and states no window's length."
-        super().__init__(f'{self.problem} Pass window=, with the number of rows that it was trained on, or "all".')
+    problem = "The model keeps only the last step of a window, and states no window's length."
 
 
 def stated_window(model: Model, carry: bool = False) -> int | None:
     """The length on which the model was trained, if it has one result for a window and is not to stream."""
-    outputs = model._ports.outputs if isinstance(model, PerLengthModel) else model._graph.outputs
-    gives_one = all(port.length is None for port in outputs)
+    gives_one = all(port.length is None for port in model._output_ports)
     return model.metadata.get("window") if gives_one and model.why_not_stream(carry) else None
 
 
 def scorer_for(model: Model, window: Window = None, threads: int = 1, carry: bool = False) -> Scorer:
     """`window` is a number of rows, or "all" for each id's whole sequence."""
-    threads, is_per_length = as_count("threads", threads), isinstance(model, PerLengthModel)
-    outputs = model._ports.outputs if isinstance(model, PerLengthModel) else model._graph.outputs
+    threads, outputs = as_count("threads", threads), model._output_ports
     if any(port.length != T for port in model._input_ports):
         raise ValueError("The model's inputs differ in length, so they cannot share the rows of a table.")
     if carry and (reason := "a window starts from a fresh state." if window else model.why_not_stream(carry)):
@@ -44,7 +40,10 @@ def scorer_for(model: Model, window: Window = None, threads: int = 1, carry: boo
         raise ValueError("The model is not known to give a result for each row, or one for all. It needs a window.")
     if window is None and model.hop == 1 and model.why_not_stream(carry) is None:
         return Streams(model, outputs, threads, carry)
-    keeps_last = not is_per_length and any(fold.reduction == "last" for fold in model._program.folds)
+    keeps_last = not isinstance(model, PerLengthModel) and any(
+        fold.reduction == "last" for fold in model._program.folds
+    )
     if window is None and keeps_last and all(port.length is None for port in outputs):
-        raise NeedsWindowError("The model keeps only the last step of a window")
+        advice = 'Pass window=, with the number of rows that it was trained on, or "all".'
+        raise NeedsWindowError(f"{NeedsWindowError.problem} {advice}")
     return WholeSequences(model, outputs, threads)

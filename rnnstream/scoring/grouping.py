@@ -1,7 +1,7 @@
 """Finds each id's rows, in order of time."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -41,21 +41,23 @@ class Groups(NamedTuple):
     def gathered(self, rows: Array) -> Array:
         return rows if self.order is None else rows.take(self.order, 0)
 
-    def held(self, name: str, values: Array, place: Callable[[int], str]) -> Array:
-        """The one row that each id has, of an input that holds for a whole sequence."""
-        rows = self.gathered(values)
-        firsts = rows[self.starts]
-        if not (same := np.isclose(rows, np.repeat(firsts, self.lengths, 0), 0, 0, equal_nan=True).all(1)).all():
-            row = int(self.rows_at(np.argmin(same, keepdims=True))[0])
-            raise ValueError(f"{place(row)}: the input {name!r} holds for a whole sequence, but changes within its id.")
-        return firsts
-
     def scattered(self, results: Array, count: int) -> Array:
         if self.order is None:
             return results
         rows = np.full((count, *results.shape[1:]), np.nan, results.dtype)
         rows[self.order] = results
         return rows
+
+
+class Table(NamedTuple):
+    """Rows as they stand in a table or a file."""
+
+    values: Array  # the features, and then the columns of each input in `held`
+    names: Sequence[str]  # of those columns, if they have any
+    held: Mapping[str, int]  # the width of each input that holds for a whole sequence
+    ids: list[Column]
+    time: Column | None
+    place: Callable[[int], str]  # of a row, for messages
 
 
 def _numbered(labels: Iterable[Hashable]) -> tuple[Array, list[Any]]:
@@ -125,7 +127,7 @@ def complete_rows(
     raise ValueError(f"{place(row)}: {name} is missing or not finite. {advice} leaves such rows out.")
 
 
-def grouped(count: int, ids: Sequence[Column], time: Column | None, chosen: Array | None) -> Groups:
+def _grouped(count: int, ids: Sequence[Column], time: Column | None, chosen: Array | None) -> Groups:
     """Rows of one id and one time keep their order."""
     order = None if chosen is None else np.flatnonzero(chosen)
     keys = [key.values if order is None else key.values[order] for key in (*ids, *filter(None, [time]))]
@@ -141,3 +143,23 @@ def grouped(count: int, ids: Sequence[Column], time: Column | None, chosen: Arra
     for key in keys[: len(ids)]:
         is_first[1:] |= key[1:] != key[:-1]
     return Groups(np.diff(np.flatnonzero(is_first), append=count), order)
+
+
+def _one_for_each_id(name: str, rows: Array, groups: Groups, place: Callable[[int], str]) -> Array:
+    firsts = rows[groups.starts]
+    if not (same := np.isclose(rows, np.repeat(firsts, groups.lengths, 0), 0, 0, equal_nan=True).all(1)).all():
+        row = int(groups.rows_at(np.argmin(same, keepdims=True))[0])
+        raise ValueError(f"{place(row)}: the input {name!r} holds for a whole sequence, but changes within its id.")
+    return firsts
+
+
+def as_sequences(table: Table, missing: str, advice: str) -> tuple[Groups, Array, dict[str, Array]]:
+    """The groups, their frames, and each id's row of the inputs that hold for a whole sequence."""
+    values, names, held, ids, time, place = table
+    chosen = complete_rows(values, names, [*ids, time] if time else ids, missing, place, advice)
+    groups, given, start = _grouped(len(values), ids, time, chosen), {}, values.shape[1] - sum(held.values())
+    frames = groups.gathered(values[:, :start])
+    for name, width in held.items():
+        given[name] = _one_for_each_id(name, groups.gathered(values[:, start : start + width]), groups, place)
+        start += width
+    return groups, frames, given

@@ -89,7 +89,7 @@ class Windows(Scorer):
                 # Windows that span two ids have no steps, and so cost nothing.
                 lengths = np.bincount(offsets) * self.window
                 given = rows_of(given, np.searchsorted(offsets, np.arange(len(lengths))))
-        if isinstance(model, PerLengthModel) and not model._ports.outputs:
+        if not model._output_ports:
             return self.in_sources_layout(x, given)
         y = as_dict(self.outputs, model.run(x | given, max_ts_length=lengths, layout="TNS", threads=self.threads).y)
         return {port.name: self.last_of(port, y[port.name])[offsets] for port in self.outputs}

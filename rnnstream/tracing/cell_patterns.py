@@ -7,7 +7,7 @@ it does not care how an exporter ordered or bracketed the arithmetic.
 from collections import Counter
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,6 @@ from rnnstream.tracing.tracer import OFFSET, VALUE_SHIFT, Finder, Op, Tracer, ad
 # A factor is a vector of addresses, as bytes. A polynomial maps sorted factors to their coefficient.
 type Factor = bytes
 type Polynomial = dict[tuple[Factor, ...], float]
-Kind = TypeVar("Kind")
 DEEPEST, MOST_TERMS = 8, 32
 
 
@@ -119,7 +118,7 @@ class Matcher:
                     continue
         return None
 
-    def maker(self, addresses: Array, kind: type[Kind]) -> tuple[Kind, list[Array]] | None:
+    def maker[Kind](self, addresses: Array, kind: type[Kind]) -> tuple[Kind, list[Array]] | None:
         """The node that makes all of these, and its operands."""
         values = addresses >> VALUE_SHIFT
         op = self.makers.get(int(values[0]))

@@ -103,13 +103,8 @@ def _result(name: str, value: Any) -> Array:
 def _with_next_state(result: Any, initial: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise TypeError(f"With state, the function must return its output and a dict with the keys {list(initial)}.")
-    new = dict(
-        zip(
-            initial,
-            map(_result, initial, by_name("The next state", result[1], list(initial)), strict=False),
-            strict=True,
-        )
-    )
+    values = by_name("The next state", result[1], list(initial))
+    new = {name: _result(name, value) for name, value in zip(initial, values, strict=True)}
     for name, addresses in new.items():
         if not (fits(addresses.shape, initial[name].shape) or fits(initial[name].shape, addresses.shape)):
             raise ValueError(f"The next state[{name!r}] must have shape {initial[name].shape}, got {addresses.shape}.")

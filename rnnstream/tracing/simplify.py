@@ -64,13 +64,9 @@ class Idioms:
     def as_pair_product(self, op: Op) -> Op | None:
         """sum(a * b), where several rows in turn have the same `a`, which then need not be repeated."""
         node = op.node
-        if not isinstance(node, Reduce) or (node.reduction, node.scale, node.terms) != (
-            "sum",
-            1,
-            op.operands[0].shape[1],
-        ):
+        if not isinstance(node, Reduce) or (node.reduction, node.scale) != ("sum", 1) or node.factors is not None:
             return None
-        factors = self.arguments(op.operands[0], Formula("mul")) if node.factors is None else []
+        factors = self.arguments(op.operands[0], Formula("mul")) if node.terms == op.operands[0].shape[1] else []
         for shared, other in permutations(factors, 2):
             run = int(np.argmax((shared != shared[0]).any(1))) or len(shared)
             if run > 1 and np.array_equal(np.repeat(shared[::run], run, 0), shared):

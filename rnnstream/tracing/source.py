@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from rnnstream.tracing.walk import InconsistentError
 
 # A source that no rule covers is traced at the first of these that it takes, to show its ports and what is unsupported.
 EXAMPLE_LENGTHS = (64, 1024, 16000)
-Kind = TypeVar("Kind", bound=Model)
 
 
 class Input(NamedTuple):
@@ -166,7 +165,7 @@ class Source(ABC):
         model = PerLengthModel(self, inputs, reason, _precision_for(trace, precision), arrangement, {})
         return self.noted(model).with_example(GraphModel(graph, trace.tracer.weights, model.precision))
 
-    def noted(self, model: Kind) -> Kind:
+    def noted[Kind: Model](self, model: Kind) -> Kind:
         """With what the source states in its metadata."""
         notes: dict[str, Any] = {"state_outputs": dict(self.pairs)} if self.pairs else {}
         if self.sequences and (window := self.sequences[0].shape[self.sequences[0].time_axis or 0]):
